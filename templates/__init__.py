@@ -1,0 +1,1 @@
+"""The Jinja templates, one for each part of a generated module."""
