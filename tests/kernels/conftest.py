@@ -1,0 +1,21 @@
+"""Runs the kernels on the GPU if there is one, and in Triton's interpreter if there is not."""
+
+import os
+import sys
+
+import interpreter_patch
+import pytest
+import torch
+
+torch.set_num_threads(1)  # The workers already fill the cores.
+
+if not torch.cuda.is_available():
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+        raise pytest.UsageError("a test imported triton before TRITON_INTERPRET could be set")
+    os.environ["TRITON_INTERPRET"] = "1"
+    interpreter_patch.apply()
+
+
+@pytest.fixture(autouse=True)
+def same_inputs_on_every_run():
+    torch.manual_seed(0)
