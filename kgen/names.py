@@ -1,0 +1,106 @@
+"""Which names a user may give to a module, its function and its inputs."""
+
+import ast
+import builtins
+import keyword
+import re
+import sys
+from collections.abc import Iterator
+
+from kgen.errors import UsageError
+from kgen.spec import Spec
+
+MAX_NAME_LENGTH = 64
+SHIM_SUFFIX = "_precompile"
+TAKEN_MODULES = sys.stdlib_module_names | {"kgen", "numpy", "torch", "triton"}
+
+
+def check_module_name(name: str) -> None:
+    if len(name) > MAX_NAME_LENGTH:
+        raise UsageError(f"--name has {len(name)} characters; use at most {MAX_NAME_LENGTH}.")
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise UsageError(
+            f"--name {name!r} must be a Python identifier: an ASCII letter, then letters, digits "
+            "or underscores, such as fast_mm. It takes no `.py`, and the folder goes in -o."
+        )
+    if name in TAKEN_MODULES:
+        raise _taken(name, f"{name}.py would hide the module `{name}`")
+    if name.endswith(SHIM_SUFFIX):
+        raise _taken(name, f"names that end in {SHIM_SUFFIX} are kept for shims")
+
+
+def check_public_names(spec: Spec) -> None:
+    for name in _chosen_names(spec):
+        if keyword.iskeyword(name):
+            raise _clash(spec, name, "is a Python keyword")
+        if hasattr(builtins, name):
+            raise _clash(spec, name, "would hide Python's builtin")
+    taken = {*_own_arguments(spec), spec.function}
+    for name in (item.partition(":")[0] for item in spec.inputs):
+        if name in taken:
+            owner = "the function" if name == spec.function else f"an argument of {spec.op.name}"
+            raise UsageError(f"--input {name}: that is the name of {owner}. Rename the input.")
+
+
+def check_rendered_names(spec: Spec, module: str, shim: str) -> None:
+    """Reads the rendered code, so that no list of names has to follow the templates."""
+    for name in _chosen_names(spec):
+        in_module, in_shim = ast.parse(module), ast.parse(shim)
+        if list(_bound_names(in_module)).count(name) > 1 or _is_hidden_call(in_module, name):
+            raise _clash(spec, name, "is already used in the module")
+        if name in _bound_names(in_shim):
+            raise _clash(spec, name, "is already used in the precompile shim")
+
+
+def _chosen_names(spec: Spec) -> list[str]:
+    return list(filter(None, (spec.function, spec.layer))) if spec.custom_name else []
+
+
+def _own_arguments(spec: Spec) -> Iterator[str]:
+    op = spec.op
+    yield from op.operands
+    if op.bias:
+        yield op.bias
+    if op.product:
+        yield "out_dtype"
+    if op.product and not op.weighted:
+        yield "out"
+    if op.scaled:
+        yield from ("alpha", "beta")
+    if spec.layer:
+        yield "self"
+
+
+def _bound_names(scope: ast.AST) -> Iterator[str]:
+    """Each name that a scope binds, once for each binding."""
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name.partition(".")[0]
+        elif isinstance(node, ast.arg):
+            yield node.arg
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif not isinstance(node, ast.Lambda | ast.comprehension):
+            yield from _bound_names(node)
+
+
+def _is_hidden_call(module: ast.Module, name: str) -> bool:
+    """Whether a function calls `name` while one of its own variables has that name."""
+    return any(
+        isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == name
+        for function in ast.walk(module)
+        if isinstance(function, ast.FunctionDef) and name in _bound_names(function)
+        for node in ast.walk(function)
+    )
+
+
+def _clash(spec: Spec, name: str, reason: str) -> UsageError:
+    subject = f"`{name}`" if name == spec.function else f"its layer `{name}`"
+    return _taken(spec.function, f"{subject} {reason}")
+
+
+def _taken(name: str, reason: str) -> UsageError:
+    example = f"fused_{name.removesuffix(SHIM_SUFFIX)}"
+    return UsageError(f"--name {name}: {reason}. Choose another name, such as {example}.")
