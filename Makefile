@@ -1,0 +1,57 @@
+# Every target sets up .venv by itself. `make TARGET PYTHON=python3` uses an environment that
+# already has the dependencies, and runs kgen from this checkout without installing it.
+
+ifndef PYTHON
+PYTHON := .venv/bin/python
+SETUP := .venv/installed-dev
+EXAMPLE_SETUP := .venv/installed-example
+else
+SETUP := build/path/kgen_templates
+export PYTHONPATH := $(CURDIR):$(CURDIR)/build/path$(if $(PYTHONPATH),:$(PYTHONPATH))
+endif
+
+.PHONY: demo example test test-gpu test-newest-triton lint generate bench
+
+demo: $(SETUP)
+	$(PYTHON) examples/demo.py
+
+example: $(SETUP) $(EXAMPLE_SETUP)
+	$(PYTHON) examples/gpt2.py $(ARGS)
+
+test: $(SETUP)
+	$(PYTHON) -m pytest -n 2 $(ARGS)
+
+test-gpu: $(SETUP)
+	$(PYTHON) -m pytest --require-gpu -n auto --maxprocesses 12 $(ARGS)
+
+# The newest Triton goes into a folder of its own, ahead of the environment's.
+test-newest-triton: $(SETUP)
+	rm -rf build/newest-triton
+	$(PYTHON) -m pip install --no-deps --target build/newest-triton triton
+	PYTHONPATH="$(CURDIR)/build/newest-triton$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTHON) -m pytest -n 2 $(ARGS)
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -m ruff check --isolated generated
+	$(PYTHON) -m black --check --quiet --diff generated
+
+generate: $(SETUP)
+	$(PYTHON) -m kgen update --force generated
+
+bench: $(SETUP)
+	$(PYTHON) benchmarks/suites.py $(ARGS)
+
+.venv/bin/python:
+	python3 -m venv .venv
+
+.venv/installed-%: pyproject.toml constraints.txt | .venv/bin/python
+	$(PYTHON) -m pip install --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+# An install gives templates/ its import name. Without one, this link does.
+build/path/kgen_templates:
+	mkdir -p $(@D)
+	ln -sfn ../../templates $@
