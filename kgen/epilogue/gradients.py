@@ -28,7 +28,8 @@ def differentiate(root: Node, names: tuple[str, ...], *, from_result: bool) -> G
     if from_result:
         values[root] = RESULT
 
-    grads, terms = {root: GRAD}, {}
+    grads = {root: GRAD}
+    terms: dict[Node, Node] = {}
     for node in reversed(order):
         if node not in grads:
             continue
@@ -50,7 +51,7 @@ def _shares(op: str, grad: Node, out: Node, args: list[Node]) -> list[Node | Non
         case "-", _, _:
             return [grad, -grad]
         case "*", Node() as a, Node() as b:
-            return [_scale(grad, b), _scale(grad, a)]
+            return [grad * number(2) * a, None] if a is b else [_scale(grad, b), _scale(grad, a)]
         case "/", _, Node() as b:
             return [grad / b, -grad * (out / b)]
         case "**", Node() as a, Node() as b:
@@ -73,11 +74,10 @@ def _shares(op: str, grad: Node, out: Node, args: list[Node]) -> list[Node | Non
     return [_unary_share(op, grad, out, *args)]
 
 
-def _unary_share(op: str, grad: Node, out: Node, a: Node) -> Node | None:
+def _unary_share(op: str, grad: Node, out: Node, a: Node) -> Node:
     sigmoid = apply("sigmoid", a)
     return {
         "negate": -grad,
-        "inverse": None,  # Its argument is never a tensor.
         "relu": _unless(apply("<=", out if out is RESULT else a, ZERO), grad),
         "gelu": grad * apply("gelu_slope", a),
         "gelu_tanh": grad * apply("gelu_tanh_slope", a),

@@ -24,7 +24,7 @@ _LONGEST_PRODUCT = 8  # Whole powers up to this one are multiplied out.
 _LONGEST_TERM = 56  # A longer one gets a line of its own.
 
 _NOUNS = {"+": "total", "-": "difference", "*": "product", "/": "ratio", "**": "power"}
-_NOUNS |= {"negate": "negated", "where": "chosen", "abs": "magnitude", "zeros_like": "zeros"}
+_NOUNS |= {"negate": "negated", "where": "chosen", "abs": "magnitude"}
 _NOUNS |= dict.fromkeys(("clamp", "clamp_min", "clamp_max"), "clamped")
 _NOUNS |= {"==": "equal", "!=": "unequal", "&": "inside", "|": "outside"}
 _NOUNS |= {"<": "below", "<=": "at_most", ">": "above", ">=": "at_least"}
@@ -36,7 +36,7 @@ class Body:
 
     @property
     def approximates(self) -> bool:
-        return any(re.search(r"\bFAST\b", line) for line in self.lines)
+        return any(re.search(r"\bFAST\b(?!=)", line) for line in self.lines)
 
     @property
     def helpers(self) -> frozenset[str]:
@@ -78,12 +78,15 @@ class _Printer:
             uses.update(node.args * repeats)
         for node in order:
             text, precedence = self.printed[node] = self.expression(node)
-            if node in self.roots:
+            if node.op in COMPARISONS and node.args[0] is node.args[1]:
+                text, named = f"{text}  # noqa: PLR0124", True
+            elif node.op == "inverse":  # Triton folds that of a number.
+                named = not node.args[0].is_number
+            elif node in self.roots:
                 named = len(self.roots) > 1
             else:
                 named = precedence == _CHOICE or len(text) > _LONGEST_TERM
-            constant = node.op == "inverse" and node.args[0].is_number
-            if node.args and not constant and (named or uses[node] > 1 or node.op == "inverse"):
+            if node.args and (named or (uses[node] > 1 and node.op != "inverse")):
                 self.names[node] = self.fresh(self.noun(node))
                 self.printed[node] = self.names[node], _ATOM
                 lines.append(f"{self.names[node]} = {text}")
@@ -113,7 +116,7 @@ class _Printer:
             return f"{root}({self.operand(args[0])})", _ATOM
         arguments = ", ".join(map(self.operand, args))
         if op == "**":
-            return f"_pow({arguments}, {'FAST' if node in self.fast else False})", _ATOM
+            return f"_pow({arguments}, {'FAST' if node in self.fast else 'FAST=False'})", _ATOM
         exact = f"{_EXACT.get(op, f'_{op}')}({arguments})"
         if node in self.fast:
             return f"{_FAST.get(op, f'_fast_{op}')}({arguments}) if FAST else {exact}", _CHOICE
@@ -123,8 +126,8 @@ class _Printer:
         if node in self.terms:
             term = self.terms[node]
             return f"grad_{term.name or self.names.get(term) or self.noun(term)}"
-        if "grad" in node.tensors and node.op != "zeros_like":
-            return "grad_share"
+        if "grad" in node.tensors:
+            return "zeros" if node.op == "zeros_like" else "grad_share"
         noun = _NOUNS.get(node.op, node.op)
         if node.op in ("*", "+", "-") and not all(arg.tensors for arg in node.args):
             noun = "scaled" if node.op == "*" else "shifted"
