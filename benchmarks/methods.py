@@ -1,0 +1,52 @@
+"""The two measurements that `kgen bench` does not make."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from timeit import timeit
+
+import torch
+from torch import Tensor
+
+from kgen.bench.accuracy import check
+from kgen.bench.contenders import contender, load_module, step
+from kgen.bench.inputs import Tensors, make_grad, make_inputs
+from kgen.bench.jobs import Job
+from kgen.bench.results import Timing
+from kgen.bench.timing import take_turns, time_pair
+
+BURST = 100  # Well under the thousand launches that CUDA queues before it makes the host wait.
+HOST_ROUNDS = 30
+
+
+def host_time(job: Job, *, requires_grad: bool) -> Iterator[Timing]:
+    """The host's time to enqueue one eager addmm."""
+    tensors = make_inputs(job)
+    check(job, partial(step, contender(job, job.target)), tensors, None)
+    arguments = [tensors[name].requires_grad_(requires_grad) for name in ("input", "mat1", "mat2")]
+    theirs, ours = (
+        partial(_burst_us, partial(function, *arguments))
+        for function in (torch.addmm, load_module(job.target.path).addmm)
+    )
+    yield Timing("torch", *take_turns(theirs, ours, HOST_ROUNDS), whole_call=False)
+
+
+def backward_function(job: Job) -> Iterator[Timing]:
+    """`mul_relu_backward` against a copy of as many bytes, and an add, which moves them too."""
+    backward = load_module(job.target.path).mul_relu_backward
+
+    def ours(tensors: Tensors, grad: Tensor | None) -> Tensors:
+        return dict(zip("xy", backward(grad, tensors["x"], tensors["y"]), strict=True))
+
+    tensors, grad = make_inputs(job), make_grad(job)
+    assert grad is not None
+    check(job, ours, tensors, grad)
+    source = grad.new_empty(3 * grad.numel() // 2).normal_()  # Two tensors in, one out.
+    moves = {"copy": partial(torch.clone, source), "add": partial(torch.add, grad, tensors["x"])}
+    for name in map(str, job.baselines):
+        pair = time_pair([moves[name]], [partial(ours, tensors, grad)])
+        yield Timing(name, *pair, whole_call=False)
+
+
+def _burst_us(call: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    return 1e6 * timeit(call, number=BURST) / BURST
