@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from kgen import __version__, disk, files
+from kgen.bench.command import bench
 from kgen.errors import Refusal, UsageError
 from kgen.flags import SPEC_PARAMETERS, make_spec
 from kgen.interface import usage
@@ -115,6 +116,9 @@ def update(paths: tuple[Path, ...], force: bool) -> None:
         raise Refusal(f"{refused} of {_count(found)} could not be updated.")
     if found:
         click.echo(f"{updated} of {_count(found)} updated.")
+
+
+main.add_command(bench)
 
 
 def _find(paths: tuple[Path, ...]) -> list[Path]:

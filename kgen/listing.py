@@ -17,7 +17,8 @@ Every op also takes --dtype, --no-backward and --name.
 
 
 def listing() -> str:
-    return "\n\n".join([*map(_describe, OPS.values()), FLAGS, LANGUAGE.strip("\n")])
+    language = f"The language of --epilogue:\n{LANGUAGE.rstrip()}"
+    return "\n\n".join([*map(_describe, OPS.values()), FLAGS, language])
 
 
 def _describe(op: Op) -> str:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 
 from kgen.errors import UsageError
+from kgen.interface import parameters
 from kgen.spec import Spec
 
 MAX_NAME_LENGTH = 64
@@ -35,9 +36,10 @@ def check_public_names(spec: Spec) -> None:
             raise _clash(spec, name, "is a Python keyword")
         if hasattr(builtins, name):
             raise _clash(spec, name, "would hide Python's builtin")
-    taken = {*_own_arguments(spec), spec.function}
+    arguments = [parameter.name for parameter in parameters(spec)]
+    names = [spec.function, *arguments, *(["self"] if spec.layer else [])]
     for name in (item.partition(":")[0] for item in spec.inputs):
-        if name in taken:
+        if names.count(name) > 1:
             owner = "the function" if name == spec.function else f"an argument of {spec.op.name}"
             raise UsageError(f"--input {name}: that is the name of {owner}. Rename the input.")
 
@@ -46,7 +48,7 @@ def check_rendered_names(spec: Spec, module: str, shim: str) -> None:
     """Reads the rendered code, so that no list of names has to follow the templates."""
     for name in _chosen_names(spec):
         in_module, in_shim = ast.parse(module), ast.parse(shim)
-        if list(_bound_names(in_module)).count(name) > 1 or _is_hidden_call(in_module, name):
+        if list(_bound_names(in_module)).count(name) > 1 or _is_hidden(in_module, name):
             raise _clash(spec, name, "is already used in the module")
         if name in _bound_names(in_shim):
             raise _clash(spec, name, "is already used in the precompile shim")
@@ -54,21 +56,6 @@ def check_rendered_names(spec: Spec, module: str, shim: str) -> None:
 
 def _chosen_names(spec: Spec) -> list[str]:
     return list(filter(None, (spec.function, spec.layer))) if spec.custom_name else []
-
-
-def _own_arguments(spec: Spec) -> Iterator[str]:
-    op = spec.op
-    yield from op.operands
-    if op.bias:
-        yield op.bias
-    if op.product:
-        yield "out_dtype"
-    if op.product and not op.weighted:
-        yield "out"
-    if op.scaled:
-        yield from ("alpha", "beta")
-    if spec.layer:
-        yield "self"
 
 
 def _bound_names(scope: ast.AST) -> Iterator[str]:
@@ -86,14 +73,18 @@ def _bound_names(scope: ast.AST) -> Iterator[str]:
             yield from _bound_names(node)
 
 
-def _is_hidden_call(module: ast.Module, name: str) -> bool:
-    """Whether a function calls `name` while one of its own variables has that name."""
+def _is_hidden(module: ast.Module, name: str) -> bool:
+    """Whether the function itself, or one that calls it, has a variable of the same name."""
     return any(
-        isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == name
+        function.name == name or name in _called_names(function)
         for function in ast.walk(module)
         if isinstance(function, ast.FunctionDef) and name in _bound_names(function)
-        for node in ast.walk(function)
     )
+
+
+def _called_names(scope: ast.AST) -> set[str]:
+    called = (node.func for node in ast.walk(scope) if isinstance(node, ast.Call))
+    return {function.id for function in called if isinstance(function, ast.Name)}
 
 
 def _clash(spec: Spec, name: str, reason: str) -> UsageError:

@@ -1,0 +1,100 @@
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import click
+import pytest
+
+from kgen import __version__
+from kgen.cli import main
+from kgen.epilogue import LANGUAGE
+from kgen.errors import Refusal, UsageError
+from kgen.ops import OPS
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, **options) -> subprocess.CompletedProcess:
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_version(kgen):
+    assert kgen("--version") == f"kgen {__version__}\n"
+
+
+def test_list_shows_ops_flags_shapes_and_the_language(kgen):
+    output = kgen("list")
+    assert set(OPS) <= set(output.splitlines())
+    assert "beta" in output and "(M, 1)" in output and "--batch-invariant" in output
+    assert LANGUAGE.strip() in output
+
+
+def test_help_shows_the_bias_shapes(kgen):
+    assert "row (M, 1), column (N,) as in nn.Linear" in " ".join(kgen("emit --help").split())
+
+
+@pytest.mark.parametrize(
+    ("error", "exit_code", "message"),
+    [
+        (UsageError("Use less."), 2, "Error: Use less."),
+        (Refusal("Not now."), 1, "Error: Not now."),
+        (ModuleNotFoundError(name="torch"), 1, "pip install 'triton-kgen[bench]'"),
+    ],
+)
+def test_any_commands_error_becomes_an_exit_code(kgen, monkeypatch, error, exit_code, message):
+    def fail():
+        raise error
+
+    monkeypatch.setitem(main.commands, "fail", click.Command("fail", callback=fail))
+    assert message in kgen("fail", exit_code)
+
+
+def test_the_generator_imports_neither_torch_nor_triton(tmp_path):
+    script = """
+import sys
+from kgen.cli import main
+for command in ("emit mm --no-backward", "list", "check", "update", "--help"):
+    main(command.split(), standalone_mode=False)
+assert not {"torch", "triton", "numpy"} & set(sys.modules)
+"""
+    python("-c", script, cwd=tmp_path)
+
+
+def test_emit_is_quick_and_gives_the_same_bytes_in_any_process(kgen, tmp_path):
+    command = "emit addmm --bias row --stdout"
+    start = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
+    environment = os.environ | {"PYTHONHASHSEED": "1", "LC_ALL": "C"}
+    printed = python("-m", "kgen", *command.split(), cwd=tmp_path, env=environment).stdout
+    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - start < 2
+    assert printed == kgen(command)
+
+
+def test_a_wheel_built_from_the_source_distribution_emits(kgen, tmp_path):
+    pytest.importorskip("build")
+    source = tmp_path / "source"
+    for folder in ("kgen", "templates"):
+        shutil.copytree(
+            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    shipped = {
+        path.relative_to(source).as_posix().replace("templates/", "kgen_templates/")
+        for path in source.rglob("*.*")
+    }
+    for name in ("pyproject.toml", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    python("-m", "build", "--no-isolation", "--outdir", "dist", str(source))
+    with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
+        assert shipped <= set(wheel.namelist())
+        wheel.extractall("installed")
+    # -S leaves out the editable install, which would stand in for any file that the wheel lacks.
+    path = os.pathsep.join(["installed", sysconfig.get_path("purelib"), *sys.path])
+    command = "emit mm --no-backward --stdout"
+    printed = python("-S", "-m", "kgen", *command.split(), env=os.environ | {"PYTHONPATH": path})
+    assert printed.stdout == kgen(command)
