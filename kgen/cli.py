@@ -14,7 +14,6 @@ from kgen.interface import usage
 from kgen.listing import listing
 from kgen.ops import OPS
 
-BENCH_EXTRA = {"matplotlib", "numpy", "rich", "torch", "triton"}
 DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 paths_argument = click.argument(
@@ -32,13 +31,6 @@ class Commands(click.Group):
             raise click.UsageError(str(error)) from None
         except Refusal as error:
             raise click.ClickException(str(error)) from None
-        except ModuleNotFoundError as error:
-            if error.name not in BENCH_EXTRA:
-                raise
-            raise click.ClickException(
-                f"`kgen {ctx.invoked_subcommand}` needs {error.name}. "
-                "Install the extra: pip install 'triton-kgen[bench]'"
-            ) from None
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -3,7 +3,6 @@ import resource
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -45,7 +44,6 @@ def test_help_shows_the_bias_shapes(kgen):
     [
         (UsageError("Use less."), 2, "Error: Use less."),
         (Refusal("Not now."), 1, "Error: Not now."),
-        (ModuleNotFoundError(name="torch"), 1, "pip install 'triton-kgen[bench]'"),
     ],
 )
 def test_any_commands_error_becomes_an_exit_code(kgen, monkeypatch, error, exit_code, message):
@@ -77,7 +75,8 @@ def test_emit_is_quick_and_gives_the_same_bytes_in_any_process(kgen, tmp_path):
 
 
 def test_a_wheel_built_from_the_source_distribution_emits(kgen, tmp_path):
-    pytest.importorskip("build")
+    pytest.importorskip("build.env")  # Plain `build` could be the checkout's folder.
+    pytest.importorskip("setuptools", minversion="77")
     source = tmp_path / "source"
     for folder in ("kgen", "templates"):
         shutil.copytree(
@@ -94,7 +93,7 @@ def test_a_wheel_built_from_the_source_distribution_emits(kgen, tmp_path):
         assert shipped <= set(wheel.namelist())
         wheel.extractall("installed")
     # -S leaves out the editable install, which would stand in for any file that the wheel lacks.
-    path = os.pathsep.join(["installed", sysconfig.get_path("purelib"), *sys.path])
+    path = os.pathsep.join(["installed", *sys.path])
     command = "emit mm --no-backward --stdout"
     printed = python("-S", "-m", "kgen", *command.split(), env=os.environ | {"PYTHONPATH": path})
     assert printed.stdout == kgen(command)
