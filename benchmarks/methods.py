@@ -40,7 +40,7 @@ def backward_function(job: Job) -> Iterator[Timing]:
     tensors, grad = make_inputs(job), make_grad(job)
     assert grad is not None
     check(job, ours, tensors, grad)
-    source = grad.new_empty(3 * grad.numel() // 2).normal_()  # Two tensors in, one out.
+    source = torch.cat([grad, grad[: len(grad) // 2]])  # Half of two tensors in and one out.
     moves = {"copy": partial(torch.clone, source), "add": partial(torch.add, grad, tensors["x"])}
     for name in map(str, job.baselines):
         pair = time_pair([moves[name]], [partial(ours, tensors, grad)])

@@ -67,7 +67,7 @@ def call_once(job: Job) -> Outcome:
 
 
 def _call(job: Job, which: Target | str) -> None:
-    step(contender(job, which), make_inputs(job, fill=False), make_grad(job, fill=False))
+    step(contender(job, which), make_inputs(job, seed=None), make_grad(job, seed=None))
     torch.cuda.synchronize()
 
 

@@ -1,5 +1,6 @@
 """The tensors that a job's function takes."""
 
+import zlib
 from dataclasses import dataclass
 from math import ceil, prod
 
@@ -76,30 +77,33 @@ def flops(job: Job) -> int:
     return 2 * prod(shape_of(job, "bmnk")) * products
 
 
-def make_inputs(job: Job, *, fill: bool = True) -> Tensors:
-    return {each.name: _make(job, each, fill) for each in operands(job)}
+def make_inputs(job: Job, seed: int | None = 0) -> Tensors:
+    """Random normal, or uninitialised for a seed of None."""
+    return {each.name: _make(job, each, seed) for each in operands(job)}
 
 
-def make_grad(job: Job, *, fill: bool = True) -> Tensor | None:
+def make_grad(job: Job, seed: int | None = 0) -> Tensor | None:
     """The gradient of the result, for a job with backward."""
-    return _make(job, Operand("grad", result_axes(job)), fill) if job.backward else None
+    return _make(job, Operand("grad", result_axes(job)), seed) if job.backward else None
 
 
 def make_sets(job: Job) -> list[tuple[Tensors, Tensor | None]]:
     """Enough inputs and gradients that a call finds none of them left in L2."""
-    torch.manual_seed(0)
     count = min(MAX_SETS, ceil(ROTATION_BYTES / input_bytes(job)))
-    return [(make_inputs(job), make_grad(job)) for _ in range(count)]
+    return [(make_inputs(job, seed), make_grad(job, seed)) for seed in range(count)]
 
 
-def _make(job: Job, operand: Operand, fill: bool) -> Tensor:
+def _make(job: Job, operand: Operand, seed: int | None) -> Tensor:
     shape = shape_of(job, operand.axes)
     if operand.transposed:
         shape[-2:] = shape[-1], shape[-2]
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tensor = torch.empty(shape, dtype=dtype_of(job), device=device)
-    if fill:
+    if seed is not None:
+        # Not torch's own generator, which a failed capture leaves unusable.
+        generator = torch.Generator(device).manual_seed(zlib.crc32(operand.name.encode(), seed))
         # A product near 1 stays in fp16's range, and hides neither a bias nor an activation.
         is_second_factor = {"k", "n"} <= set(operand.axes)
-        tensor.normal_(std=(job.case.k or 1) ** -0.5 if is_second_factor else 1)
+        std = (job.case.k or 1) ** -0.5 if is_second_factor else 1
+        tensor.normal_(std=std, generator=generator)
     return tensor.mT if operand.transposed else tensor

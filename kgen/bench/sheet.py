@@ -37,6 +37,8 @@ def read_sheet(path: Path, required: Collection[str] = ("m", "n", "k")) -> Sheet
         try:
             if any(cells[len(header) :]):
                 raise UsageError("more cells than the header. Quote a cell that holds a comma")
+            if cells[0].lower() in ("total", "sum"):
+                raise UsageError("a row of totals is not a case. Remove it")
             cases.append(_case(dict(zip(header, cells, strict=False)), origin))
         except UsageError as error:
             raise UsageError(f"{origin}: {error}") from None
