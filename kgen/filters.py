@@ -1,0 +1,48 @@
+"""Jinja filters that lay out lists and text where Black will not."""
+
+import textwrap
+from collections.abc import Callable, Iterable
+
+_LINE_LENGTH = 88
+
+
+def _tuple_of(names: list[str]) -> str:
+    return f"({', '.join(names)}{',' * (len(names) == 1)})"
+
+
+def _fill(arguments: list[str], indent: int) -> str:
+    """Packs arguments into lines, for lists that `# fmt: skip` keeps from Black."""
+    lines = [""]
+    for argument in filter(None, arguments):
+        if lines[-1] and indent + len(lines[-1]) + len(argument) + 2 > _LINE_LENGTH:
+            lines.append("")
+        lines[-1] = f"{lines[-1]} {argument},".lstrip()
+    return f"\n{' ' * indent}".join(lines)
+
+
+def _prose(text: str, indent: int = 0) -> str:
+    lines = textwrap.wrap(" ".join(text.split()), _LINE_LENGTH - indent - 3, break_on_hyphens=False)
+    return f"\n{' ' * indent}".join(lines)
+
+
+def _literal(text: str, indent: int) -> str:
+    """Adjacent string literals, one for each line. Braces in `text` are placeholders."""
+    width = _LINE_LENGTH - indent - 3
+    lines = textwrap.wrap(text, width, drop_whitespace=False, break_on_hyphens=False)
+    return f"\n{' ' * indent}".join("f" * ("{" in line) + repr(line) for line in lines)
+
+
+def _constexprs(names: Iterable[str]) -> list[str]:
+    return [f"{name}: tl.constexpr" for name in names]
+
+
+FILTERS: dict[str, Callable[..., object]] = {
+    "annotated": "{}: {}".format,
+    "prefixed": "{1}{0}".format,
+    "commas": ", ".join,
+    "constexprs": _constexprs,
+    "fill": _fill,
+    "literal": _literal,
+    "prose": _prose,
+    "tuple_of": _tuple_of,
+}

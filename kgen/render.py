@@ -1,0 +1,92 @@
+"""From a Spec to the formatted text of its module and its shim."""
+
+import functools
+import hashlib
+import io
+import tokenize
+from dataclasses import replace
+from typing import Any
+
+import black
+import jinja2
+
+from kgen import interface
+from kgen.filters import FILTERS
+from kgen.flags import canonical_command
+from kgen.spec import BIAS_SHAPES, DTYPES, Spec
+from kgen.variables import Side, Variables
+
+_HASH_PLACE = "<<hash>>"
+
+
+def render_module(spec: Spec) -> str:
+    text = _render("module.py.jinja", spec, _name_inputs(spec))
+    code_hash = hashlib.sha256(text.encode()).hexdigest()[: len(_HASH_PLACE)]
+    return black.format_str(text.replace(_HASH_PLACE, code_hash), mode=black.Mode())
+
+
+def render_shim(spec: Spec) -> str:
+    text = _render("precompile.py.jinja", spec, _name_inputs(spec))
+    return black.format_str(text, mode=black.Mode())
+
+
+def _name_inputs(spec: Spec) -> dict[str, Side]:
+    """Each input keeps the user's name, unless the module has a use of its own for it."""
+    if spec.epilogue is None or not spec.epilogue.inputs:
+        return {}
+    inputs = spec.epilogue.inputs
+    stand_ins = {item.name: Side(f"_{i}", f"_{i}", item.form) for i, item in enumerate(inputs)}
+    draft = _render("module.py.jinja", spec, stand_ins, draft=True)
+    tokens = tokenize.generate_tokens(io.StringIO(draft).readline)
+    taken = {token.string for token in tokens if token.type == tokenize.NAME}
+    labels = {item.name for item in inputs}
+    sides = {}
+    for item in inputs:
+        name = item.name
+        while _spellings(name) & (taken | labels - {item.name}):
+            name += "_in"
+        taken |= _spellings(name)
+        sides[item.name] = Side(item.name, name, item.form)
+    return sides
+
+
+def _spellings(name: str) -> set[str]:
+    """Every variable that the templates derive from an input's name."""
+    return {name, f"d_{name}", f"needs_{name}", f"needs_d_{name}", f"{name}_block"}
+
+
+def _render(template: str, spec: Spec, sides: dict[str, Side], draft: bool = False) -> str:
+    fp32 = "fp32" in spec.dtypes
+    half = spec.dtype != "fp32"
+    # Planes and TF32 are chosen by size, so a batch-invariant module has neither.
+    fast_fp32 = fp32 and spec.op.product and not spec.batch_invariant
+    context: dict[str, Any] = {
+        "spec": spec,
+        "op": spec.op,
+        "epilogue": spec.epilogue,
+        "v": Variables(spec, sides),
+        "draft": draft,
+        "code_hash": _HASH_PLACE,
+        "z": "z, " if spec.op.batched else "",
+        "half": half,
+        "fp32": fp32,
+        "fast_fp32": fast_fp32,
+        "tma": spec.op.product and (half or fast_fp32),
+        "splits": spec.op.product and not spec.batch_invariant,
+        "command_for": lambda **changes: canonical_command(replace(spec, **changes)),
+    }
+    return _environment().get_template(template).render(context)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("kgen_templates", ""),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals.update(BIAS_SHAPES=BIAS_SHAPES, DTYPES=DTYPES, interface=interface)
+    environment.filters.update(FILTERS)
+    return environment
