@@ -7,6 +7,7 @@ import interpreter_patch
 import pytest
 import torch
 
+pytest.register_assert_rewrite("paths", "subject", "support")
 torch.set_num_threads(1)  # The workers already fill the cores.
 
 if not torch.cuda.is_available():

@@ -2,7 +2,9 @@
 
 import atexit
 import importlib.util
+import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import zlib
@@ -47,6 +49,15 @@ def _load(spec):
     (folder / path.name).write_text(generate(spec)[path.name])
     # Several commands can share a file name.
     return import_file(folder / path.name, f"{spec.name}_{zlib.crc32(command.encode()):08x}")
+
+
+def run_script(name, *arguments, **variables):
+    """Runs a script of this folder in a process of its own, and returns what it printed."""
+    command = [sys.executable, Path(__file__).with_name(name), *arguments]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def randn(*shape, dtype=torch.bfloat16, requires_grad=False):

@@ -1,0 +1,39 @@
+"""Commands that between them hold each op, dtype, bias form and activation."""
+
+MM = "mm"
+ROW = "addmm --bias row"
+COLUMN = "addmm --bias column"
+FULL = "addmm --bias full --dtype fp16 --no-backward"
+FP32 = "addmm --dtype fp32"
+BMM = "bmm --dtype fp16"
+BADDBMM = "baddbmm --dtype any"
+LINEAR = "linear"
+LINEAR_GELU = "linear --activation gelu_tanh"
+MUL_RELU = "mul_relu"
+SWIGLU = "swiglu"
+CAPPED = (
+    'linear --name capped --epilogue "cap * tanh(x / cap) + skip" '
+    "--input cap:scalar --input skip:full"
+)
+
+PLAIN = [MM, ROW, COLUMN, FULL, FP32, BMM, BADDBMM, LINEAR]
+PRODUCTS = [*PLAIN, LINEAR_GELU, SWIGLU, CAPPED]
+EVERY = [*PRODUCTS, MUL_RELU]
+TRAINABLE = [command for command in EVERY if command != FULL]
+
+# Each activation meets each dtype and each bias form, with and without a batch.
+ACTIVATED = [
+    "addmm --bias row --dtype bf16 --activation relu",
+    "baddbmm --bias full --dtype fp16 --activation relu",
+    "linear --dtype fp32 --activation relu",
+    "baddbmm --bias row --dtype fp16 --activation gelu",
+    "addmm --bias full --dtype fp32 --activation gelu",
+    "linear --dtype bf16 --activation gelu",
+    "addmm --bias row --dtype fp32 --activation gelu_tanh",
+    "baddbmm --bias full --dtype fp16 --activation gelu_tanh",  # LINEAR_GELU is the third.
+    "baddbmm --bias row --dtype fp32 --activation silu",
+    "addmm --bias full --dtype bf16 --activation silu",
+    "linear --dtype fp16 --activation silu",
+    "mm --dtype fp16 --activation gelu",
+    "bmm --dtype bf16 --activation silu",
+]

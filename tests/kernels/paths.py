@@ -1,0 +1,154 @@
+"""Steers a module down each of its paths and records its launches.
+
+This is the only file of these tests that knows a module's private names.
+"""
+
+import inspect
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+PRODUCT, SUM, COPY = "_product_kernel", "_sum_kernel", "_copy_kernel"
+
+# For each path, whether it loads by TMA and which kernels it runs.
+PATHS = {
+    "pointer": (False, {PRODUCT}),
+    "pointer split": (False, {PRODUCT, SUM}),
+    "tma": (True, {PRODUCT}),
+    "tma split": (True, {PRODUCT, SUM}),
+    "copied": (True, {COPY, PRODUCT}),
+    "planes": (True, {COPY, PRODUCT}),
+    "planes split": (True, {COPY, PRODUCT, SUM}),
+}
+HALF_PATHS = ["pointer", "pointer split", "tma", "tma split", "copied"]
+FP32_PATHS = ["pointer", "pointer split", "planes", "planes split"]
+
+# Forced paths use this tile on this many SMs, so that a small product takes several waves.
+SMALL_TILE = {"m": 64, "n": 64, "k": 32, "warps": 4, "stages": 3, "per_sm": 1}
+FEW_SMS = 4
+
+
+class Launch(NamedTuple):
+    """Two launches are equal if Triton compiles one kernel for both."""
+
+    module: str
+    kernel: str
+    arguments: tuple
+    options: tuple
+
+    @property
+    def by_tma(self):
+        return self.arguments[0][0] == "descriptor"
+
+
+def paths_of(dtype):
+    return FP32_PATHS if dtype == torch.float32 else HALF_PATHS
+
+
+def inputs_for(subject, path, **options):
+    """Six small tiles, cut at every edge: a whole wave and two more. TMA cannot read odd rows."""
+    n, k = (77, 75) if path == "copied" else (80, 80)
+    return subject.inputs(40 if subject.op.batched else 136, n, k, batch=3, **options)
+
+
+def products_among(launched):
+    return [launch for launch in launched if launch.kernel == PRODUCT]
+
+
+def plans_kept(module):
+    return len(module._PLANS)
+
+
+@contextmanager
+def launches(module, *, run=True):
+    """Yields a list that collects the module's launches. Without `run` they do nothing."""
+    launched, call = [], module._Launch.__call__
+
+    def record(launch, *values):
+        launched.append(_describe(module, launch, values))
+        if run:
+            call(launch, *values)
+
+    with mock.patch.object(module._Launch, "__call__", record):
+        yield launched
+
+
+@contextmanager
+def forced(module, path):
+    """Sends every product down `path`, and fails unless that path's kernels then ran."""
+    tma, kernels = PATHS[path]
+
+    def choose(problem, gpu):
+        tile = next(tile for tile in module._tiles(problem, gpu) if tile.tma == tma)
+        return module._Schedule(tile._replace(**SMALL_TILE), 2 if SUM in kernels else 1)
+
+    with pretending(module, sms=FEW_SMS), _choosing(module, choose), launches(module) as launched:
+        yield
+    assert {launch.kernel for launch in launched} & {PRODUCT, SUM, COPY} == kernels
+    assert {launch.by_tma for launch in products_among(launched)} == {tma}
+
+
+@contextmanager
+def pinned(module, tile):
+    """Runs every product with one tile of the module's own, and fails unless one ran."""
+    with _choosing(module, lambda *_: module._Schedule(tile, 1)), launches(module) as launched:
+        yield
+    assert {launch.by_tma for launch in products_among(launched)} == {tile.tma}
+
+
+@contextmanager
+def pretending(module, **description):
+    """Changes the `arch`, `sms` or `shared` that the planner sees."""
+    real = module._gpu
+    changes = {"_gpu": lambda device: real(device)._replace(**description), "_PLANS": {}}
+    with mock.patch.multiple(module, **changes):
+        yield
+
+
+@contextmanager
+def planned_tiles(module):
+    """Yields two sets, which collect the tiles on offer and those chosen. Nothing runs."""
+    offered, chosen, real = set(), set(), module._choose
+
+    def choose(problem, gpu):
+        offered.update(module._tiles(problem, gpu))
+        chosen.add(real(problem, gpu).tile)
+        return real(problem, gpu)
+
+    with _choosing(module, choose), launches(module, run=False):
+        yield offered, chosen
+
+
+def _choosing(module, choose):
+    return mock.patch.multiple(module, _choose=choose, _PLANS={})
+
+
+def _describe(module, launch, values):
+    kernel = launch.kernel
+    arguments = [form and form(value) for form, value in zip(launch.forms, values, strict=False)]
+    arguments += (*values[len(arguments) :], *launch.constants)
+    # The interpreter keeps the arguments of triton.jit in `kwargs`.
+    general = getattr(kernel, "kwargs", vars(kernel))["do_not_specialize"] or ()
+    parameters = inspect.signature(kernel.fn).parameters.values()
+    classes = tuple(
+        _class_of(argument, parameter.name in general)
+        if parameter.annotation is parameter.empty
+        else argument
+        for parameter, argument in zip(parameters, arguments, strict=True)
+    )
+    return Launch(module.__name__, kernel.fn.__name__, classes, tuple(launch.options.items()))
+
+
+def _class_of(argument, general=False):
+    """What Triton specialises a kernel on."""
+    if isinstance(argument, tuple):
+        return tuple(_class_of(part, general) for part in argument)
+    if isinstance(argument, torch.Tensor):
+        return "pointer", argument.dtype, argument.data_ptr() % 16 == 0
+    if hasattr(argument, "block_shape"):
+        return "descriptor", argument.base.dtype, tuple(argument.block_shape)
+    if type(argument) is int:
+        return argument >= 2**31, None if general else (argument == 1, argument % 16 == 0)
+    return type(argument)

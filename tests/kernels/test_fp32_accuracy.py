@@ -1,0 +1,112 @@
+"""fp32 means fp32, at extreme values too, unless torch's TF32 switch is on."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from catalogue import FP32
+from layouts import relaid
+from paths import forced, inputs_for, launches
+from subject import Subject
+from support import ON_GPU
+
+PAST_BF16 = 3.4e38  # Rounds to inf in bfloat16.
+
+
+def one_value(value):
+    def spoil(row, other):
+        row[3] = value
+        other *= 2**-4  # So that the product stays finite.
+
+    return spoil
+
+
+def tiny_row(scale):
+    def spoil(row, other):
+        row *= scale
+        other *= 2.0**80
+
+    return spoil
+
+
+EXTREMES = {
+    "inf": one_value(torch.inf),
+    "nan": one_value(torch.nan),
+    "past bf16": one_value(-PAST_BF16),
+    "near 1e-38": tiny_row(2e-38),
+    "near 1e-35": tiny_row(1e-35),
+}
+
+
+def check_extreme(subject, inputs, extreme, name):
+    """Spoils the last row of mat1 or column of mat2."""
+    a, b = inputs["mat1"].clone(), inputs["mat2"].clone()
+    EXTREMES[extreme](*((a[-1], b) if name == "mat1" else (b[:, -1], a)))
+    result = subject(inputs["input"], a, b, beta=0)
+    # Apart, or the larger part's error would excuse any in the smaller.
+    for part in slice(-1), slice(-1, None):
+        rows, columns = (part, slice(None)) if name == "mat1" else (slice(None), part)
+        bias = inputs["input"][columns]
+        subject.check_result(
+            result[rows, columns], input=bias, mat1=a[rows], mat2=b[:, columns], beta=0
+        )
+
+
+@pytest.mark.parametrize("extreme", EXTREMES)
+@pytest.mark.parametrize("path, name", [("planes", "mat1"), ("planes split", "mat2")])
+def test_planes_with_extreme_values(path, name, extreme):
+    subject = Subject(FP32)
+    with forced(subject.module, path):
+        check_extreme(subject, inputs_for(subject, path), extreme, name)
+
+
+@pytest.mark.gpu
+def test_large_product_with_torchs_defaults():
+    subject = Subject(FP32)
+    inputs = subject.inputs(2048, 2048, 2048)
+    for extreme in EXTREMES:
+        for name in subject.op.operands:
+            check_extreme(subject, inputs, extreme, name)
+    subject.check(**inputs)
+    # With terms of one sign, a sum that truncates would drift.
+    subject.check(**{name: tensor.abs() for name, tensor in inputs.items()})
+
+
+@contextmanager
+def tf32_allowed():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+def check_tf32(subject, inputs):
+    a, b = inputs["mat1"].double(), inputs["mat2"].double()
+    error = (subject(**inputs, beta=0) - a @ b).abs()
+    assert (error <= 2 * 2**-10 * (a.abs() @ b.abs())).all()  # Both inputs are truncated.
+
+
+@pytest.mark.parametrize(
+    "path, transposed", [("pointer", False), ("tma", True), ("tma split", True), ("copied", False)]
+)
+def test_tf32_switch_on_each_path(path, transposed):
+    subject = Subject(FP32)
+    inputs = inputs_for(subject, path)
+    inputs["mat2"] = relaid(inputs["mat2"], transposed=transposed)
+    with tf32_allowed(), forced(subject.module, path):
+        check_tf32(subject, inputs)
+
+
+def test_tf32_switch_is_read_on_every_call():
+    subject = Subject(FP32)
+    inputs = subject.inputs(*(2048, 2048, 2048) if ON_GPU else ())
+    inputs["mat2"] = relaid(inputs["mat2"], transposed=True)
+    with launches(subject.module) as before:
+        subject.check(**inputs)
+    with tf32_allowed(), launches(subject.module) as during:
+        check_tf32(subject, inputs)
+    with launches(subject.module) as after:
+        subject.check(**inputs)
+    assert before == after != during

@@ -1,0 +1,143 @@
+"""Each path, for each op, bias form and activation that can take it, and each tile."""
+
+import pytest
+import torch
+from catalogue import ACTIVATED, BADDBMM, FP32, FULL, LINEAR_GELU, MM, PRODUCTS, ROW
+from layouts import relaid, repeated
+from paths import (
+    HALF_PATHS,
+    forced,
+    inputs_for,
+    paths_of,
+    pinned,
+    planned_tiles,
+)
+from subject import Subject
+from support import DTYPES, randn
+
+from kgen.flags import parse_command
+
+# With PRODUCTS, these bring in the other activations, and the planes with an activation.
+OTHER_ACTIVATIONS = [ACTIVATED[0], ACTIVATED[3], ACTIVATED[8]]
+
+
+def on_every_path(commands):
+    dtypes = {command: DTYPES[parse_command(command).dtypes[0]] for command in commands}
+    return [(command, path) for command in commands for path in paths_of(dtypes[command])]
+
+
+@pytest.mark.parametrize("command, path", on_every_path(PRODUCTS + OTHER_ACTIVATIONS))
+def test_path_is_right_and_spreads_inf_and_nan_as_torch_does(command, path):
+    subject = Subject(command)
+    inputs = inputs_for(subject, path)
+    a, b = inputs[subject.op.operands[0]], inputs[subject.op.operands[-1]]
+    a[..., 2, 0], b[..., 0, 0] = torch.nan, torch.nan  # Where a read past an edge would land.
+    if subject.expression == "x":  # torch's CPU and GPU disagree on some activations of inf.
+        a[..., 5, 0], a[..., -1, -1], b[..., -1, 7] = torch.inf, -torch.inf, torch.inf
+    scales = {"alpha": -1.5, "beta": 0.75} if subject.op.scaled else {}
+    with forced(subject.module, path):
+        subject.check(**inputs, **scales)
+
+
+@pytest.mark.parametrize("form", ["row", "full"])
+@pytest.mark.parametrize(
+    "command, path", [(BADDBMM, "tma split"), (BADDBMM, "copied"), (FP32, "planes split")]
+)
+def test_module_for_any_bias(command, path, form):
+    subject = Subject(command)
+    with forced(subject.module, path):
+        subject.check(**inputs_for(subject, path, bias=form), beta=-2)
+
+
+@pytest.mark.parametrize(
+    "command, path",
+    [(MM, "tma split"), (MM, "copied"), (LINEAR_GELU, "tma split"), (FP32, "planes")],
+)
+def test_gradients_take_the_path_with_transposed_operands(command, path):
+    subject = Subject(command)
+    with forced(subject.module, path):
+        subject.check_training(**inputs_for(subject, path, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    "command, path", [(MM, "tma"), (BADDBMM, "tma"), (BADDBMM, "copied"), (BADDBMM, "planes")]
+)
+def test_both_operands_transposed(command, path):
+    subject = Subject(command)
+    inputs = inputs_for(subject, path, dtype=torch.float32 if path == "planes" else None)
+    for name in subject.op.operands:
+        inputs[name] = relaid(inputs[name], transposed=True, pad=8)
+    with forced(subject.module, path):
+        subject.check(**inputs)
+
+
+@pytest.mark.parametrize("layout", [{"offset": 1}, {"pad": 4}, {"step": 2}], ids=str)
+def test_tma_reads_no_operand_that_it_cannot(layout):
+    subject = Subject(MM)
+    inputs = inputs_for(subject, "tma")
+    with forced(subject.module, "copied"):
+        subject.check(**inputs)
+        subject.check(**inputs | {"input": relaid(inputs["input"], **layout)})
+
+
+def test_tma_with_one_operand_and_bias_for_the_whole_batch():
+    subject = Subject(BADDBMM)
+    inputs = inputs_for(subject, "tma", bias="full")
+    with forced(subject.module, "tma"):
+        subject.check(**inputs | {name: repeated(inputs[name], 0) for name in ("input", "batch2")})
+
+
+@pytest.mark.parametrize("layout", [{"offset": 1}, {"transposed": True}], ids=str)
+def test_tma_with_a_bias_that_it_cannot_read(layout):
+    subject = Subject(FULL)
+    inputs = inputs_for(subject, "tma")
+    with forced(subject.module, "tma"):
+        subject.check(**inputs | {"input": relaid(inputs["input"], **layout)})
+
+
+@pytest.mark.parametrize(
+    "path, start, n",
+    [(path, 16, 80) for path in HALF_PATHS[:4]] + [("tma", 16, 77), ("tma", 3, 80)],
+)
+def test_only_the_slice_of_out_is_written(path, start, n):
+    subject = Subject(ROW)
+    inputs = inputs_for(subject, path)
+    inputs["mat2"] = inputs["mat2"][:, :n]
+    wide = randn(200, 160)
+    expected, inside = wide.clone(), (slice(8, 8 + len(inputs["mat1"])), slice(start, start + n))
+    with forced(subject.module, path):
+        subject(**inputs, out=wide[inside])
+    subject.check_result(wide[inside], **inputs)
+    expected[inside] = wide[inside]
+    assert torch.equal(wide, expected)
+
+
+@pytest.mark.parametrize(
+    "command, path", [(FULL, "tma split"), (FULL, "pointer split"), (FP32, "planes split")]
+)
+def test_out_that_is_the_bias_gets_it_once(command, path):
+    subject = Subject(command)
+    inputs = inputs_for(subject, path, bias="full")
+    bias = inputs["input"].clone()
+    with forced(subject.module, path):
+        subject(**inputs | {"input": bias}, out=bias)
+    subject.check_result(bias, **inputs)
+
+
+def test_more_rows_of_tiles_than_one_band():
+    subject = Subject(MM)
+    with forced(subject.module, "tma"):
+        subject.check(**subject.inputs(18 * 64 + 8, 80, 16))
+
+
+@pytest.mark.parametrize("share", range(3))  # In parts, since each tile is a long compile.
+@pytest.mark.parametrize("command", [FULL, LINEAR_GELU, FP32])
+def test_every_tile(command, share):
+    subject = Subject(command)
+    with planned_tiles(subject.module) as (offered, _):
+        for sizes in (1024, 1024, 1024), (8, 1024, 1024), (16, 16, 16):
+            subject(**subject.inputs(*sizes))
+    assert offered
+    for tile in sorted(offered)[share::3]:
+        with pinned(subject.module, tile):
+            subject.check(**subject.inputs(tile.m + 8, tile.n - 8, 2 * tile.k + 16))
