@@ -16,9 +16,7 @@ CAPPED = (
     "--input cap:scalar --input skip:full"
 )
 
-PLAIN = [MM, ROW, COLUMN, FULL, FP32, BMM, BADDBMM, LINEAR]
-PRODUCTS = [*PLAIN, LINEAR_GELU, SWIGLU, CAPPED]
-EVERY = [*PRODUCTS, MUL_RELU]
+EVERY = [MM, ROW, COLUMN, FULL, FP32, BMM, BADDBMM, LINEAR, LINEAR_GELU, MUL_RELU, SWIGLU, CAPPED]
 TRAINABLE = [command for command in EVERY if command != FULL]
 
 # Each activation meets each dtype and each bias form, with and without a batch.

@@ -17,6 +17,11 @@ if not torch.cuda.is_available():
     interpreter_patch.apply()
 
 
+def pytest_configure(config):
+    # The interpreter computes with NumPy, which warns where a GPU gives inf or NaN in silence.
+    config.addinivalue_line("filterwarnings", "ignore:.* encountered in :RuntimeWarning")
+
+
 @pytest.fixture(autouse=True)
 def same_inputs_on_every_run():
     torch.manual_seed(0)

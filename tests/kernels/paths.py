@@ -10,18 +10,10 @@ from unittest import mock
 
 import torch
 
-PRODUCT, SUM, COPY = "_product_kernel", "_sum_kernel", "_copy_kernel"
+PRODUCT, SLICE, SUM, COPY = "_product_kernel", "_slice_kernel", "_sum_kernel", "_copy_kernel"
 
-# For each path, whether it loads by TMA and which kernels it runs.
-PATHS = {
-    "pointer": (False, {PRODUCT}),
-    "pointer split": (False, {PRODUCT, SUM}),
-    "tma": (True, {PRODUCT}),
-    "tma split": (True, {PRODUCT, SUM}),
-    "copied": (True, {COPY, PRODUCT}),
-    "planes": (True, {COPY, PRODUCT}),
-    "planes split": (True, {COPY, PRODUCT, SUM}),
-}
+# A path is how operands are loaded, and then what becomes of the last wave of tiles: with
+# "tail" it gets a narrower tile, and with "split" its K is cut into slices.
 HALF_PATHS = ["pointer", "pointer split", "tma", "tma split", "copied"]
 FP32_PATHS = ["pointer", "pointer split", "planes", "planes split"]
 
@@ -54,7 +46,7 @@ def inputs_for(subject, path, **options):
 
 
 def products_among(launched):
-    return [launch for launch in launched if launch.kernel == PRODUCT]
+    return [launch for launch in launched if launch.kernel in (PRODUCT, SLICE)]
 
 
 def plans_kept(module):
@@ -76,24 +68,30 @@ def launches(module, *, run=True):
 
 
 @contextmanager
-def forced(module, path):
+def forced(module, path, **tile_changes):
     """Sends every product down `path`, and fails unless that path's kernels then ran."""
-    tma, kernels = PATHS[path]
+    loads, *last_wave = path.split()
+    tma, split = loads != "pointer", "split" in last_wave
 
     def choose(problem, gpu):
         tile = next(tile for tile in module._tiles(problem, gpu) if tile.tma == tma)
-        return module._Schedule(tile._replace(**SMALL_TILE), 2 if SUM in kernels else 1)
+        tile = tile._replace(**SMALL_TILE | tile_changes)
+        tail = tile._replace(n=tile.n // 2) if "tail" in last_wave else None
+        return module._Schedule(tile, slices=2 if split else 1, tail=tail)
 
     with pretending(module, sms=FEW_SMS), _choosing(module, choose), launches(module) as launched:
         yield
-    assert {launch.kernel for launch in launched} & {PRODUCT, SUM, COPY} == kernels
-    assert {launch.by_tma for launch in products_among(launched)} == {tma}
+    kernels, products = {launch.kernel for launch in launched}, products_among(launched)
+    assert {launch.by_tma for launch in products} == {tma}
+    assert (COPY in kernels) == (loads in ("copied", "planes"))
+    assert (SLICE in kernels) == (SUM in kernels) == split
+    assert not last_wave or len(set(products)) > 1
 
 
 @contextmanager
 def pinned(module, tile):
     """Runs every product with one tile of the module's own, and fails unless one ran."""
-    with _choosing(module, lambda *_: module._Schedule(tile, 1)), launches(module) as launched:
+    with _choosing(module, lambda *_: module._Schedule(tile)), launches(module) as launched:
         yield
     assert {launch.by_tma for launch in products_among(launched)} == {tile.tma}
 

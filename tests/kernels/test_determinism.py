@@ -44,9 +44,10 @@ def no_racing_atomics():
 )
 def test_ordered_sums_give_the_gradients(command, bias):
     subject = Subject(command)
-    inputs = subject.inputs(131, 263, 13, bias=bias, requires_grad=True)
+    inputs = subject.inputs(72, 272, 16, bias=bias)  # Several blocks each way.
+    inputs[subject.op.bias or "y"].requires_grad_()
     result = subject(**inputs)
-    upstream = torch.randn_like(result)
+    upstream = randn(*result.shape, dtype=result.dtype)
     gradients(result, upstream, inputs, retain_graph=True)  # Its plan must not be used again.
     with deterministic(), no_racing_atomics():
         found = gradients(result, upstream, inputs)
@@ -54,10 +55,11 @@ def test_ordered_sums_give_the_gradients(command, bias):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("bias, m, n", [("column", 65536, 48), ("row", 48, 65536)])
+@pytest.mark.parametrize("bias, m, n", [("column", 65544, 48), ("row", 40, 65536)])
 def test_deterministic_backward_repeats_its_bits(bias, m, n):
     subject = Subject(FP32)  # A narrower result would round the differences away.
-    inputs = subject.inputs(m, n, bias=bias, requires_grad=True)
+    inputs = subject.inputs(m, n, bias=bias)
+    inputs["input"].requires_grad_()
     result = subject(**inputs)
     upstream = torch.randn_like(result)
     with deterministic():
@@ -88,8 +90,8 @@ def test_row_has_the_same_bits_among_any_others(command, n, k):
     subject = Subject(command)
     inputs = subject.inputs(4099, n, k) | {"out_dtype": torch.float32}  # Shows every bit.
     whole = subject(**inputs)
+    subject.check_result(whole.to(subject.dtype), **inputs | {"out_dtype": None})
     for m in (1, 3, 17, 65, 130, 515, 2051):
         for rows in slice(m), slice(-m, None):
             part = subject(**inputs | {"input": inputs["input"][rows]})
             assert torch.equal(part, whole[rows]), rows
-    subject.check(**inputs | {"input": randn(3, k, dtype=subject.dtype), "out_dtype": None})

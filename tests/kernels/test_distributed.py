@@ -6,6 +6,7 @@ import torch.distributed as dist
 from catalogue import LINEAR_GELU
 from subject import K, M, N, Subject
 from support import DEVICE, ON_GPU, randn, run_script
+from torch.distributed.device_mesh import init_device_mesh
 
 
 def test_ddp_with_two_cpu_processes(tmp_path):
@@ -21,7 +22,7 @@ def group_of_one(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     store = dist.FileStore(str(tmp_path / "store"), 1)
     dist.init_process_group("nccl" if ON_GPU else "gloo", store=store, rank=0, world_size=1)
-    yield dist.device_mesh.init_device_mesh(DEVICE, (1,))
+    yield init_device_mesh(DEVICE, (1,))
     dist.destroy_process_group()
 
 

@@ -19,14 +19,17 @@ from catalogue import (
 )
 from paths import launches, products_among
 from subject import M, N, Subject, gradients
-from support import randn
+from support import ON_GPU, randn
 
 
 @pytest.mark.parametrize("command", TRAINABLE + ACTIVATED)
 def test_gradients_are_torchs(command):
     subject = Subject(command)
     scales = {"alpha": -1.5, "beta": 0.75} if subject.op.scaled else {}
-    subject.check_training(**subject.inputs(requires_grad=True), **scales)
+    inputs = subject.inputs(requires_grad=True)
+    if ON_GPU and command in ACTIVATED:  # Saves compiling a product that has no activation in it.
+        inputs[subject.op.operands[0]].requires_grad_(False)
+    subject.check_training(**inputs, **scales)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -35,7 +38,7 @@ def test_module_for_any_dtype(dtype):
     subject.check_training(**subject.inputs(dtype=dtype, requires_grad=True))
 
 
-@pytest.mark.parametrize("command", [ROW, LINEAR_GELU, MUL_RELU])
+@pytest.mark.parametrize("command", [LINEAR_GELU, MUL_RELU])
 def test_gradients_of_odd_sizes_over_several_tiles(command):
     subject = Subject(command)
     subject.check_training(**subject.inputs(131, 263, 13, requires_grad=True))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from catalogue import ACTIVATED, BADDBMM, FP32, FULL, LINEAR_GELU, MM, PRODUCTS, ROW
+from catalogue import BADDBMM, BMM, CAPPED, COLUMN, FP32, FULL, LINEAR_GELU, MM, ROW, SWIGLU
 from layouts import relaid, repeated
 from paths import (
     HALF_PATHS,
@@ -17,8 +17,15 @@ from support import DTYPES, randn
 
 from kgen.flags import parse_command
 
-# With PRODUCTS, these bring in the other activations, and the planes with an activation.
-OTHER_ACTIVATIONS = [ACTIVATED[0], ACTIVATED[3], ACTIVATED[8]]
+# Each op, bias form and activation, and the planes both plain and with an activation.
+COMMANDS = [MM, ROW, COLUMN, FULL, FP32, BMM, BADDBMM, LINEAR_GELU, SWIGLU, CAPPED]
+COMMANDS += [
+    "addmm --bias row --dtype bf16 --activation relu",
+    "baddbmm --bias row --dtype fp16 --activation gelu",
+    "baddbmm --bias row --dtype fp32 --activation silu",
+]
+TAILS = [(command, "tma tail") for command in (ROW, FULL, BADDBMM, LINEAR_GELU, SWIGLU)]
+TAILS += [(COLUMN, "tma tail split"), (BMM, "pointer tail split"), (FP32, "planes tail")]
 
 
 def on_every_path(commands):
@@ -26,7 +33,7 @@ def on_every_path(commands):
     return [(command, path) for command in commands for path in paths_of(dtypes[command])]
 
 
-@pytest.mark.parametrize("command, path", on_every_path(PRODUCTS + OTHER_ACTIVATIONS))
+@pytest.mark.parametrize("command, path", on_every_path(COMMANDS) + TAILS)
 def test_path_is_right_and_spreads_inf_and_nan_as_torch_does(command, path):
     subject = Subject(command)
     inputs = inputs_for(subject, path)
@@ -122,6 +129,12 @@ def test_out_that_is_the_bias_gets_it_once(command, path):
     with forced(subject.module, path):
         subject(**inputs | {"input": bias}, out=bias)
     subject.check_result(bias, **inputs)
+
+
+def test_tile_whose_height_is_no_power_of_two():
+    subject = Subject(ROW)
+    with forced(subject.module, "tma split", m=192):
+        subject.check(**subject.inputs(2 * 192 + 72, 80))
 
 
 def test_more_rows_of_tiles_than_one_band():

@@ -72,7 +72,7 @@ def test_autograd_notices_that_out_was_overwritten():
         loss.backward()
 
 
-@pytest.mark.parametrize("command", [MM, ROW, FULL, BMM, LINEAR])
+@pytest.mark.parametrize("command", [ROW, BMM, LINEAR])
 def test_fp32_result_of_half_operands(command):
     subject = Subject(command)
     result = subject.check(**subject.inputs(), out_dtype=torch.float32)

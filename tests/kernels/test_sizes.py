@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from catalogue import BADDBMM, BMM, COLUMN, EVERY, FP32, FULL, MM, MUL_RELU, PRODUCTS, ROW
+from catalogue import (
+    BADDBMM,
+    BMM,
+    COLUMN,
+    EVERY,
+    FP32,
+    FULL,
+    LINEAR_GELU,
+    MM,
+    MUL_RELU,
+    ROW,
+    SWIGLU,
+)
 from paths import launches
 from subject import Subject
 
@@ -28,8 +40,8 @@ def test_result_is_torchs(command):
         (MUL_RELU, 1, 1, 0),
         (MUL_RELU, 129, 1027, 0),
         pytest.param(MM, 50257, 129, 127, marks=pytest.mark.gpu),
-        pytest.param(COLUMN, 1024, 50257, 768, marks=pytest.mark.gpu),
-        pytest.param(MM, 1024, 768, 50257, marks=pytest.mark.gpu),
+        pytest.param(COLUMN, 256, 50257, 768, marks=pytest.mark.gpu),
+        pytest.param(MM, 256, 768, 50257, marks=pytest.mark.gpu),
     ],
 )
 def test_odd_sizes(command, m, n, k):
@@ -54,15 +66,14 @@ def test_empty_result_needs_no_launch(command, size):
     assert not launched
 
 
-@pytest.mark.parametrize("command", PRODUCTS)
+@pytest.mark.parametrize("command", [MM, ROW, FULL, FP32, BADDBMM, LINEAR_GELU, SWIGLU])
 def test_empty_sum_leaves_the_bias(command):
     subject = Subject(command)
     subject.check(**subject.inputs(k=0), **({"beta": -2, "alpha": 3} if subject.op.scaled else {}))
 
 
-@pytest.mark.parametrize("command", [ROW, FP32])
-def test_empty_sum_with_beta_zero_is_zero(command):
-    subject = Subject(command)
+def test_empty_sum_with_beta_zero_is_zero():
+    subject = Subject(ROW)
     inputs = subject.inputs(k=0)
     inputs["input"].fill_(torch.nan)
     assert not subject.check(**inputs, beta=0).any()

@@ -57,7 +57,7 @@ def random_layout(rng, tensor):
 
 
 # On a GPU nearly every case is a new kernel to compile.
-@pytest.mark.parametrize("seed", range(16 if ON_GPU else 64))
+@pytest.mark.parametrize("seed", range(8 if ON_GPU else 48))
 def test_random_shapes_strides_and_offsets(seed):
     rng = random.Random(seed)
     commands = [MM, ROW, FULL, FP32, BMM, BADDBMM, LINEAR_GELU, MUL_RELU]

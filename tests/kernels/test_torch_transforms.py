@@ -7,6 +7,8 @@ from subject import Subject
 from support import assert_within_bound
 from torch.autograd import forward_ad
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*batching rule", "ignore:.*torch.jit.script")
+
 
 def loss(function):
     return lambda x: function(x).square().sum()

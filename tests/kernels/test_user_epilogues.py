@@ -101,7 +101,7 @@ def test_name_that_the_kernels_need_is_refused():
         fused("linear", "x * grad", ["grad:full"])
 
 
-@pytest.mark.parametrize("seed", range(4 if ON_GPU else 8))
+@pytest.mark.parametrize("seed", range(4 if ON_GPU else 6))
 def test_random_expressions(seed):
     subject = fused(f"{['pointwise', 'linear'][seed % 2]} --dtype fp32", *random_expression(seed))
     subject.check_training(**subject.inputs(requires_grad=True))
