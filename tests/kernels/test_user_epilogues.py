@@ -84,7 +84,7 @@ def test_mul_relu_is_a_case_of_pointwise():
     [
         ("linear", "a b m n k acc rows tile"),
         ("baddbmm", "bias ctx needs mask columns batch z BM"),
-        ("pointwise", "out a m n dx saved inputs problem"),
+        ("pointwise", "out a m metadata dx saved inputs to_save"),
     ],
 )
 def test_input_names_capture_nothing(op, names):
