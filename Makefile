@@ -4,7 +4,6 @@
 ifndef PYTHON
 PYTHON := .venv/bin/python
 SETUP := .venv/installed-dev
-EXAMPLE_SETUP := .venv/installed-example
 else
 SETUP := build/path/kgen_templates
 export PYTHONPATH := $(CURDIR):$(CURDIR)/build/path$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -15,7 +14,7 @@ endif
 demo: $(SETUP)
 	$(PYTHON) examples/demo.py
 
-example: $(SETUP) $(EXAMPLE_SETUP)
+example: $(SETUP)
 	$(PYTHON) examples/gpt2.py $(ARGS)
 
 test: $(SETUP)
