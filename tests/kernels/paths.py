@@ -76,8 +76,8 @@ def forced(module, path, **tile_changes):
     def choose(problem, gpu):
         tile = next(tile for tile in module._tiles(problem, gpu) if tile.tma == tma)
         tile = tile._replace(**SMALL_TILE | tile_changes)
-        tail = tile._replace(n=tile.n // 2) if "tail" in last_wave else None
-        return module._Schedule(tile, slices=2 if split else 1, tail=tail)
+        tail = tile._replace(n=tile.n // 2) if "tail" in last_wave else tile
+        return module._Schedule(tile, slices=2 if split else 1, tail=tail if last_wave else None)
 
     with pretending(module, sms=FEW_SMS), _choosing(module, choose), launches(module) as launched:
         yield
