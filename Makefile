@@ -18,17 +18,17 @@ example: $(SETUP)
 	$(PYTHON) examples/gpt2.py $(ARGS)
 
 test: $(SETUP)
-	$(PYTHON) -m pytest -n 2 $(ARGS)
+	$(PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-gpu: $(SETUP)
-	$(PYTHON) -m pytest --require-gpu -n auto --maxprocesses 12 $(ARGS)
+	$(PYTHON) -m pytest --require-gpu -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
 # The newest Triton goes into a folder of its own, ahead of the environment's.
 test-newest-triton: $(SETUP)
 	rm -rf build/newest-triton
 	$(PYTHON) -m pip install --no-deps --target build/newest-triton triton
 	PYTHONPATH="$(CURDIR)/build/newest-triton$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(PYTHON) -m pytest -n 2 $(ARGS)
+		$(PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

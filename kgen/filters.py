@@ -1,7 +1,8 @@
 """Jinja filters that lay out lists and text where Black will not."""
 
+import json
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 _LINE_LENGTH = 88
 
@@ -29,7 +30,13 @@ def _literal(text: str, indent: int) -> str:
     """Adjacent string literals, one for each line. Braces in `text` are placeholders."""
     width = _LINE_LENGTH - indent - 3
     lines = textwrap.wrap(text, width, drop_whitespace=False, break_on_hyphens=False)
-    return f"\n{' ' * indent}".join("f" * ("{" in line) + repr(line) for line in lines)
+    return f"\n{' ' * indent}".join("f" * ("{" in line) + json.dumps(line) for line in lines)
+
+
+def _schema(parameters: Mapping[str, str], results: int) -> str:
+    declared = ", ".join(f"{kind} {name}" for name, kind in parameters.items())
+    returned = ", ".join(["Tensor"] * results)
+    return f"({declared}) -> {returned if results == 1 else f'({returned})'}"
 
 
 def _constexprs(names: Iterable[str]) -> list[str]:
@@ -44,5 +51,6 @@ FILTERS: dict[str, Callable[..., object]] = {
     "fill": _fill,
     "literal": _literal,
     "prose": _prose,
+    "schema": _schema,
     "tuple_of": _tuple_of,
 }

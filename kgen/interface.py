@@ -45,10 +45,14 @@ def declare(found: list[Parameter], annotated: bool = True) -> str:
     return ", ".join(positional + ["*"] * bool(keywords) + keywords)
 
 
+def passed(found: list[Parameter]) -> list[str]:
+    """The arguments of a call that passes each parameter on."""
+    return [f"{p.name}={p.name}" if p.keyword_only else p.name for p in found]
+
+
 def example(spec: Spec) -> str:
     required = [p for p in parameters(spec) if p.shape or p.default is None]
-    arguments = [f"{p.name}={p.name}" if p.keyword_only else p.name for p in required]
-    return f"{spec.function}({', '.join(arguments)})"
+    return f"{spec.function}({', '.join(passed(required))})"
 
 
 def shapes(spec: Spec) -> dict[str, str]:
@@ -76,6 +80,12 @@ def formula(spec: Spec) -> str:
     if spec.activation:
         return f"{spec.activation}({x})"
     return f"{spec.expression}, where x = {x}," if spec.expression else x
+
+
+def summary(spec: Spec) -> str:
+    if spec.epilogue:
+        return f"{formula(spec).rstrip(',')}."
+    return f"{formula(spec)}, as {spec.op.equals} computes it."
 
 
 def dtype_names(spec: Spec) -> str:

@@ -11,6 +11,7 @@ import black
 import jinja2
 
 from kgen import interface
+from kgen.backward import Backward
 from kgen.filters import FILTERS
 from kgen.flags import canonical_command
 from kgen.spec import BIAS_SHAPES, DTYPES, Spec
@@ -52,26 +53,22 @@ def _name_inputs(spec: Spec) -> dict[str, Side]:
 
 def _spellings(name: str) -> set[str]:
     """Every variable that the templates derive from an input's name."""
-    return {name, f"d_{name}", f"needs_{name}", f"needs_d_{name}", f"{name}_block"}
+    return {name, f"d_{name}", f"needs_{name}", f"{name}_block"}
 
 
 def _render(template: str, spec: Spec, sides: dict[str, Side], draft: bool = False) -> str:
-    fp32 = "fp32" in spec.dtypes
-    half = spec.dtype != "fp32"
-    # Planes and TF32 are chosen by size, so a batch-invariant module has neither.
-    fast_fp32 = fp32 and spec.op.product and not spec.batch_invariant
+    variables = Variables(spec, sides)
     context: dict[str, Any] = {
         "spec": spec,
         "op": spec.op,
         "epilogue": spec.epilogue,
-        "v": Variables(spec, sides),
+        "v": variables,
+        "back": Backward(variables),
         "draft": draft,
         "code_hash": _HASH_PLACE,
         "z": "z, " if spec.op.batched else "",
-        "half": half,
-        "fp32": fp32,
-        "fast_fp32": fast_fp32,
-        "tma": spec.op.product and (half or fast_fp32),
+        "half": spec.dtype != "fp32",
+        "fp32": "fp32" in spec.dtypes,
         "splits": spec.op.product and not spec.batch_invariant,
         "command_for": lambda **changes: canonical_command(replace(spec, **changes)),
     }

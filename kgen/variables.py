@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kgen.spec import BIAS_SHAPES, Spec
+from kgen.spec import BIAS_SHAPES, DTYPES, Spec
 
 
 class Side(NamedTuple):
@@ -17,14 +17,6 @@ class Side(NamedTuple):
     @property
     def renamed(self) -> bool:
         return self.name != self.label
-
-
-class Target(NamedTuple):
-    """A gradient that the gradient kernel writes."""
-
-    name: str
-    form: str
-    block: str  # The kernel's unreduced block for it.
 
 
 @dataclass(frozen=True)
@@ -67,6 +59,30 @@ class Variables:
         return ["alpha", "beta"] * self.spec.op.scaled + [side.name for side in self.scalars]
 
     @property
+    def ends(self) -> list[str]:
+        """What a kernel needs to finish a tile."""
+        return self.writes + self.reads + self.numbers
+
+    @property
+    def modes(self) -> list[str]:
+        """The constants that say how a kernel finishes a tile."""
+        fast = bool(self.spec.epilogue and self.spec.epilogue.approximates)
+        return ["BIAS"] * bool(self.spec.bias) + ["FUSED"] * self.switchable + ["FAST"] * fast
+
+    @property
+    def origin(self) -> list[str]:
+        return ["z", "m", "n"] if self.spec.op.batched else ["m", "n"]
+
+    @property
+    def checked(self) -> list[str]:
+        return self.operands + self.reads + ["out_dtype"] * self.has_out_dtype
+
+    @property
+    def given_out(self) -> bool:
+        """Some products write into a tensor that exists already."""
+        return self.has_out or self.spec.op.gated
+
+    @property
     def has_out_dtype(self) -> bool:
         return self.spec.op.product and not self.spec.op.gated
 
@@ -90,20 +106,41 @@ class Variables:
         return self.spec.epilogue.saved if self.spec.epilogue and self.spec.backward else None
 
     @property
+    def dtypes(self) -> list[str]:
+        return [f"torch.{DTYPES[dtype]}" for dtype in self.spec.dtypes]
+
+    @property
     def parameters(self) -> dict[str, str]:
-        """The arguments of the forward op, with their types."""
-        read_type = "Tensor | None" if self.spec.op.product else "Tensor"
+        """The arguments of the forward op, with their types in torch's schema."""
         options = {
-            "out_dtype": ("torch.dtype | None", self.has_out_dtype),
+            "out_dtype": ("ScalarType?", self.has_out_dtype),
             "fused": ("bool", self.switchable),
             "keep": ("bool", self.keeps_pre),
         }
         return (
             dict.fromkeys(self.operands, "Tensor")
-            | dict.fromkeys(self.reads, read_type)
+            | dict.fromkeys(self.reads, "Tensor?" if self.spec.op.product else "Tensor")
             | dict.fromkeys(self.numbers, "float")
             | {name: kind for name, (kind, present) in options.items() if present}
         )
+
+    @property
+    def plan_options(self) -> dict[str, str]:
+        """What a plan depends on besides tensors, and how a call finds each."""
+        options = {"reads_bias": "beta != 0"} if self.spec.op.scaled else {}
+        names = [name for name in ("out_dtype", "fused", "keep") if name in self.parameters]
+        return options | {name: name for name in names + ["tf32"] * ("fp32" in self.spec.dtypes)}
+
+    @property
+    def loads_full(self) -> bool:
+        """A tile's end may read a value for each of its own."""
+        return bool(self.spec.bias) or any(side.form == "full" for side in self.tensors)
+
+    def user_call(self) -> str:
+        """Arguments for the forward op, as the public function passes them."""
+        floats = {name: f"float({name})" for name in self.numbers}
+        keep = f"_needs_gradient({', '.join(self.operands + self.reads)})"
+        return self.forward_call(fused="True", keep=keep, **floats)
 
     def forward_call(self, **values: str) -> str:
         """Arguments for the forward op: each variable of its own name, but for `values`."""
@@ -114,57 +151,3 @@ class Variables:
         absent = dict.fromkeys([*self.reads, "out_dtype"], "None")
         zeros = {name: "0.0" for name in self.numbers if name != "alpha"}
         return self.forward_call(a=a, b=b, fused="False", keep="False", **absent, **zeros)
-
-    @property
-    def derives(self) -> bool:
-        """The gradient kernel has a derivative to apply."""
-        epilogue = self.spec.epilogue
-        return bool(epilogue and epilogue.passes_through != epilogue.reads.keys())
-
-    @property
-    def blocks(self) -> dict[str, str]:
-        """For x and each tensor input, the gradient kernel's block of its gradient."""
-        names = {"x": "x"} | {key: s.name for key, s in self.sides.items() if s.form != "scalar"}
-        return {key: f"{name}_block" if self.derives else "block" for key, name in names.items()}
-
-    @property
-    def targets(self) -> list[Target]:
-        """A full gradient that equals the incoming one is not written again."""
-        if not self.spec.backward:
-            return []
-        unchanged = self.spec.epilogue.passes_through if self.spec.epilogue else {"x"}
-        sides = {"x": Side("x", "x", "full"), **self.sides}
-        own = [
-            Target(f"d_{sides[key].name}", sides[key].form, block)
-            for key, block in self.blocks.items()
-            if key not in unchanged or sides[key].form != "full"
-        ]
-        return own + [Target(f"{form}_sums", form, self.blocks["x"]) for form in self.bias_vectors]
-
-    @property
-    def summed_forms(self) -> list[str]:
-        return [form for form in ("column", "row") if form in {t.form for t in self.targets}]
-
-    @property
-    def saved_name(self) -> str:
-        return "result" if self.saved == "result" else "pre" if self.keeps_pre else "x"
-
-    @property
-    def derivative_inputs(self) -> list[Side]:
-        """What the epilogue's gradients are computed from."""
-        assert self.spec.epilogue is not None or not self.derives
-        keys = self.spec.epilogue.gradient_arguments if self.spec.epilogue else ()
-        return [self.sides.get(key, Side(key, self.saved_name, "full")) for key in keys]
-
-    @property
-    def saved_for(self) -> dict[str, list[str]]:
-        """Each tensor that the derivative reads, and whose gradients read it."""
-        epilogue = self.spec.epilogue
-        if epilogue is None:
-            return {}
-        names = {"x": "x"} | {key: side.name for key, side in self.sides.items()}
-        return {
-            side.name: [names[owner] for owner, reads in epilogue.reads.items() if key in reads]
-            for key, side in zip(epilogue.gradient_arguments, self.derivative_inputs, strict=True)
-            if side.form != "scalar"
-        }
