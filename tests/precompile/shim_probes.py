@@ -1,0 +1,142 @@
+"""Runs shims and modules with no GPU, and sees which kernels they ask for.
+
+This is the only file of these tests that knows private names. It imports Triton late, since
+the kernel tests must set TRITON_INTERPRET first.
+"""
+
+import importlib.util
+import io
+import os
+import runpy
+import sys
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+GENERATED = Path(__file__).parents[2] / "generated"
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def with_cache(cache, function, args, keywords):
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(cache)):
+        return function(*args, **keywords)
+
+
+def load(name):
+    spec = importlib.util.spec_from_file_location(f"app.{name}", GENERATED / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def shim_of(name):
+    return load(f"{name}_precompile")
+
+
+def known_gpus():
+    return shim_of("mm_bf16")._GPUS
+
+
+def command(name, flags, folder=GENERATED, **environment):
+    """Runs a shim as a script. An exception that would be a traceback is raised."""
+    path, out, err = str(folder / f"{name}_precompile.py"), io.StringIO(), io.StringIO()
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(sys, "argv", [path, *flags.split()]),
+        redirect_stdout(out),
+        redirect_stderr(err),
+    ):
+        try:
+            runpy.run_path(path, run_name="__main__")
+        except SystemExit as ending:
+            return Outcome(ending.code, out.getvalue(), err.getvalue())
+
+
+def compile_kernels(name, shapes, **flags):
+    """Leaves out the launchers, which take as long again."""
+    shim = shim_of(name)
+    with mock.patch.object(shim, "_build_launchers"):
+        shim.precompile(shapes, **flags)
+
+
+def planned(name, shapes, **flags):
+    """The kernels that a shim would compile."""
+    shim, found = shim_of(name), set()
+    with mock.patch.object(shim, "_is_missing", lambda k: found.add(_identity(*k)) or 0):
+        shim.precompile(shapes, check=True, **flags)
+    return found
+
+
+def launched(name, program, gpu="h100"):
+    """The kernels that `program(module)` asks Triton for, on real tensors in host memory."""
+    found = set()
+
+    def note(source, target, options):
+        found.add(_identity(source, target, options))
+        return source
+
+    with _never_launching(name, gpu) as module, mock.patch("triton.compiler.compile", note):
+        program(module)
+    return found
+
+
+def cache_hits(name, program, libcuda_path, gpu="h100"):
+    """Whether the cache held each kernel of `program`. A missing launcher is an error."""
+    import triton
+    from triton.backends.nvidia.driver import CudaDriver
+
+    hits, kernels, compile_kernel = [], [], triton.compiler.compile
+
+    def keep(*args, **keywords):
+        kernels.append(compile_kernel(*args, **keywords))
+        return kernels[-1]
+
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+        with _never_launching(name, gpu) as module, mock.patch("triton.compiler.compile", keep):
+            program(module)
+    with (
+        shim_of(name)._load_libcuda_stub(),
+        mock.patch.dict(os.environ, CC="false", TRITON_LIBCUDA_PATH=libcuda_path),
+        _driver(CudaDriver()) as driver,
+    ):
+        for kernel in kernels:
+            driver.launcher_cls(kernel.src, kernel.metadata)
+    return hits
+
+
+@contextmanager
+def _never_launching(name, gpu):
+    """The module runs as it would on that GPU, up to the moment of each launch."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    module, card, run = load(name), known_gpus()[gpu], triton.JITFunction.run
+    module._gpu = lambda device: module._Gpu(*card)
+    target = {"h100": GPUTarget("cuda", 90, 32), "mi300x": GPUTarget("hip", "gfx942", 64)}[gpu]
+    driver = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=int, get_current_stream=int
+    )
+
+    def only_compile(kernel, *args, **options):
+        run(kernel, *args, **options | {"warmup": True})
+
+    with _driver(driver), mock.patch.object(triton.JITFunction, "run", only_compile):
+        yield module
+
+
+def _driver(driver):
+    import triton
+
+    return mock.patch.object(triton.runtime.driver, "_active", driver)
+
+
+def _identity(source, target, options):
+    return source.name, source.hash(), target.arch, str(sorted(options.items()))

@@ -1,0 +1,65 @@
+"""Compiles for each architecture with no GPU, and reads what came out. Nothing here runs."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from shim_probes import compile_kernels
+
+# For each architecture: a card, its shared memory, and its tensor cores' instruction.
+TARGETS = {
+    "sm_80": ("a100", 166912, "mma.sync"),
+    "sm_89": ("l4", 101376, "mma.sync"),
+    "sm_90": ("h100", 232448, "wgmma.mma_async"),
+    "sm_100": ("b200", 232448, "tcgen05.mma"),
+    "sm_120": ("rtx5090", 101376, "mma.sync"),
+    "gfx942": ("mi300x", 65536, "v_mfma"),
+}
+FP32_ON_TENSOR_CORES = ("sm_90",)  # As three planes of bfloat16.
+LARGE = "8192,8192,4096"
+
+
+def products(cache, arch):
+    """The product kernels in the cache, once every kernel is seen to fit the GPU."""
+    kernels = [path for path in cache.glob("*/_*_kernel.json") if "__grp__" not in path.name]
+    for path in kernels:
+        metadata = json.loads(path.read_text())
+        assert str(metadata["target"]["arch"]) == arch.removeprefix("sm_")
+        assert metadata["shared"] <= TARGETS[arch][1], path.stem
+        assert (metadata.get("tmem_size") or 0) <= 512, path.stem
+    found = [path for path in kernels if path.stem in ("_product_kernel", "_slice_kernel")]
+    assert found
+    return found
+
+
+def assembly(kernel, arch):
+    return kernel.with_suffix(".ptx" if arch.startswith("sm_") else ".amdgcn").read_text()
+
+
+def spilled_bytes(kernel, arch):
+    import triton
+
+    if not arch.startswith("sm_"):
+        return int(re.search(r"ScratchSize: (\d+)", assembly(kernel, arch))[1])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", kernel.with_suffix(".cubin")]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_bf16_fits_uses_tensor_cores_and_does_not_spill(apart, cache, arch):
+    gpu, _, instruction = TARGETS[arch]
+    apart(compile_kernels, "linear_gelu_tanh_bf16", [LARGE, "16,8192,4096"], gpu=gpu)
+    for kernel in products(cache, arch):
+        assert instruction in assembly(kernel, arch)
+        assert spilled_bytes(kernel, arch) == 0
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_fp32_fits_and_is_never_tf32(apart, cache, arch):
+    gpu, _, instruction = TARGETS[arch]
+    apart(compile_kernels, "addmm_fp32", LARGE, gpu=gpu, bias="column")
+    for kernel in products(cache, arch):
+        code = assembly(kernel, arch)
+        assert not re.search(r"mma\S*tf32|v_mfma\S*xf32", code)
+        assert instruction in code or arch not in FP32_ON_TENSOR_CORES
