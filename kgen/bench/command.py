@@ -43,7 +43,7 @@ def bench(
     """
     targets = [Target(path, read_spec(path)) for path in dict.fromkeys(files)]
     jobs, skipped = select_jobs(targets, **selection)
-    jobs = _with_flags(jobs, backward, tf32, baselines)
+    jobs = with_flags(jobs, backward, tf32, baselines)
     check_outputs(json_path, plot_path, [*files, selection["cases"]])
     for line in skipped:
         click.echo(f"Skipped {line}", err=True)
@@ -58,7 +58,7 @@ def bench(
     report.raise_failures()
 
 
-def _with_flags(
+def with_flags(
     jobs: Sequence[Job], backward: bool, tf32: bool, baselines: Sequence[str]
 ) -> list[Job]:
     flagged = []

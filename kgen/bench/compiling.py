@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
@@ -33,8 +34,11 @@ def compile_ahead(jobs: Sequence[Job], advance: Callable[[], None]) -> dict[Job,
     if len(jobs) < MIN_JOBS:
         return {}
     waiting, errors = _spread(jobs), dict[Job, str]()
+    suspects: list[Job] = []
     while waiting:
-        _run_pool(waiting, errors, advance)
+        suspects += _run_pool(waiting, errors, advance, MAX_WORKERS)
+    while suspects:  # A crash ends every job in the pool. Alone, the one to blame shows.
+        errors |= dict.fromkeys(_run_pool(suspects, errors, lambda: None, 1), "its process died")
     return errors
 
 
@@ -80,6 +84,7 @@ def _pin_triton() -> None:
 
 def _start_worker() -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report.
 
 
 def _spread(jobs: Sequence[Job]) -> list[Job]:
@@ -91,13 +96,15 @@ def _spread(jobs: Sequence[Job]) -> list[Job]:
     return sorted(jobs, key=turns.__getitem__)
 
 
-def _run_pool(waiting: list[Job], errors: dict[Job, str], advance: Callable[[], None]) -> None:
-    """Takes jobs from `waiting` until there are none, or a worker is lost."""
+def _run_pool(
+    waiting: list[Job], errors: dict[Job, str], advance: Callable[[], None], most: int
+) -> list[Job]:
+    """Takes jobs from `waiting` until none is left or a worker is lost. Returns those cut off."""
     free = free_memory()
-    workers = min(MAX_WORKERS, os.cpu_count() or 1, len(waiting), free // (4 * WORKER_BYTES) or 1)
+    workers = min(most, os.cpu_count() or 1, len(waiting), free // (4 * WORKER_BYTES) or 1)
     budget = (free - workers * WORKER_BYTES) * 0.8 / SCRATCH_FACTOR
     running: dict[Future[Outcome], Job] = {}
-    healthy = True
+    healthy, cut_off = True, []
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker) as pool:
         while running or (waiting and healthy):
             if healthy and len(running) < workers:
@@ -115,5 +122,8 @@ def _run_pool(waiting: list[Job], errors: dict[Job, str], advance: Callable[[], 
                 outcome = Outcome(worker_lost=True) if future.exception() else future.result()
                 if outcome.error:
                     errors[job] = outcome.error
+                elif outcome.worker_lost:
+                    cut_off.append(job)
                 healthy &= not outcome.worker_lost
                 advance()
+    return cut_off

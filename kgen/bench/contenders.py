@@ -36,7 +36,7 @@ def load_module(path: Path) -> ModuleType:
 def contender(job: Job, which: Target | str) -> Function:
     """A module's public function, or one of `jobs.BASELINES`."""
     if isinstance(which, Target):
-        function, numbers = getattr(load_module(which.path), which.spec.function), scalars(job)
+        function, numbers = which.function(load_module(which.path)), scalars(job)
         return lambda tensors: function(**tensors, **numbers)
     if which == "torch":
         return reference(job)

@@ -1,8 +1,10 @@
 """Pairs cases with the modules that can run them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from kgen.bench.cases import NO_BIAS, Case, shape_form
 from kgen.errors import UsageError
@@ -28,6 +30,9 @@ class Target:
 
     def __str__(self) -> str:
         return self.path.stem
+
+    def function(self, module: ModuleType) -> Callable[..., Any]:
+        return getattr(module, self.spec.function)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from statistics import median
 import torch
 
 Calls = Sequence[Callable[[], object]]  # One call for each input set.
+Readings = tuple[list[float], list[float]]
 
 ROUNDS = 8
 WINDOW_MS = 25  # How long a side runs in its turn.
@@ -16,6 +17,7 @@ SLOW_MS = 50  # A graph slower than this gets fewer rounds.
 SLOW_ROUNDS = 3
 GRAPH_MS = 1  # Against this, the few microseconds between two replays do not count.
 MAX_CALLS = 256
+GLANCES = 3
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,13 @@ class Graph:
 
 
 def time_pair(first: Calls, second: Calls) -> tuple[float, float]:
-    """Each side's median microseconds for a call.
+    """Each side's median microseconds for a call."""
+    readings = read_pair(first, second)
+    return median(readings[0]), median(readings[1])
+
+
+def read_pair(first: Calls, second: Calls) -> Readings:
+    """Each side's microseconds for a call, in each round.
 
     Only two sides take turns: a slow third lets the card cool, and whichever runs after it gains
     several percent.
@@ -39,17 +47,21 @@ def time_pair(first: Calls, second: Calls) -> tuple[float, float]:
     graphs = [_prepare(first), _prepare(second)]
     slow = max(graph.ms for graph in graphs) > SLOW_MS
     turns = [graph.turn_us for graph in graphs]
-    return take_turns(turns[0], turns[1], SLOW_ROUNDS if slow else ROUNDS)
+    return _read_in_turn(turns[0], turns[1], SLOW_ROUNDS if slow else ROUNDS)
+
+
+def glance(calls: Calls) -> float:
+    """Rough microseconds for a call: enough to tell what is worth timing in a pair."""
+    torch.cuda.empty_cache()
+    graph = _prepare(calls)
+    return 1e3 * min(replay_ms(graph.graph, 1) for _ in range(GLANCES)) / graph.calls
 
 
 def take_turns(
     first: Callable[[], float], second: Callable[[], float], rounds: int
 ) -> tuple[float, float]:
-    """The median of each side's readings. The side that starts a round alternates."""
-    readings: tuple[list[float], list[float]] = ([], [])
-    for turn in range(rounds):
-        for side in (1, 0) if turn % 2 else (0, 1):
-            readings[side].append((first, second)[side]())
+    """The median of each side's readings."""
+    readings = _read_in_turn(first, second, rounds)
     return median(readings[0]), median(readings[1])
 
 
@@ -77,6 +89,15 @@ def replay_ms(graph: torch.cuda.CUDAGraph, count: int) -> float:
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / count
+
+
+def _read_in_turn(first: Callable[[], float], second: Callable[[], float], rounds: int) -> Readings:
+    """The side that starts a round alternates."""
+    readings: Readings = ([], [])
+    for turn in range(rounds):
+        for side in (1, 0) if turn % 2 else (0, 1):
+            readings[side].append((first, second)[side]())
+    return readings
 
 
 def _prepare(calls: Calls) -> Graph:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -69,6 +69,20 @@ def test_a_lost_worker_is_replaced_and_its_case_reported(job_of, pools, monkeypa
     monkeypatch.setattr(compiling.os, "cpu_count", lambda: 1)
     assert compiling.compile_ahead(jobs, lambda: done.append(1)) == {jobs[0]: "fault"}
     assert (len(done), len(pools)) == (9, 2)
+
+
+def test_only_the_case_that_kills_its_worker_is_blamed(job_of, pools, monkeypatch):
+    jobs, crashed = [job_of("mm", f"{m},8,8") for m in range(1, 5)], threading.Event()
+
+    def call_once(job):
+        if job is jobs[0]:
+            crashed.set()
+        if job is jobs[0] or (len(pools) == 1 and crashed.wait()):
+            raise BrokenExecutor
+        return Outcome()
+
+    monkeypatch.setattr(compiling, "call_once", call_once)
+    assert compiling.compile_ahead(jobs, lambda: None) == {jobs[0]: "its process died"}
 
 
 @pytest.mark.parametrize(
