@@ -10,7 +10,7 @@ from typing import Any
 import black
 import jinja2
 
-from kgen import interface
+from kgen import interface, tuned_table
 from kgen.backward import Backward
 from kgen.filters import FILTERS
 from kgen.flags import canonical_command
@@ -70,6 +70,8 @@ def _render(template: str, spec: Spec, sides: dict[str, Side], draft: bool = Fal
         "half": spec.dtype != "fp32",
         "fp32": "fp32" in spec.dtypes,
         "splits": spec.op.product and not spec.batch_invariant,
+        "tuned_rows": [tuned_table.written_row(spec, entry) for entry in spec.tuning],
+        "routes": any(entry.schedule.backend == "aten" for entry in spec.tuning),
         "command_for": lambda **changes: canonical_command(replace(spec, **changes)),
     }
     return _environment().get_template(template).render(context)

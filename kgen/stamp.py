@@ -12,6 +12,7 @@ from kgen.checksum import LENGTH, checksum
 from kgen.errors import Refusal, UsageError
 from kgen.flags import canonical_command, parse_command
 from kgen.spec import Spec
+from kgen.tuned_table import misfit
 from kgen.tuning import Entry
 
 TUNED = "# Tuned:"
@@ -76,7 +77,7 @@ def parse(text: str) -> Stamped:
         raise Refusal(f"has a header whose command is not valid: {error}") from None
     rest, tuning = lines[2:], []
     while rest and rest[0].startswith(TUNED):
-        tuning.append(_parse_entry(rest.pop(0)))
+        tuning.append(_parse_entry(rest.pop(0), spec))
     # Code above the header is no banner: in the body, it shows as an edit.
     body = above.removeprefix(banner(text)) + "".join(rest)
     return Stamped(replace(spec, tuning=tuple(tuning)), second["checksum"], body)
@@ -109,10 +110,16 @@ def _check_version(version: str) -> None:
         )
 
 
-def _parse_entry(line: str) -> Entry:
+def _parse_entry(line: str, spec: Spec) -> Entry:
     try:
-        return Entry.parse(line.removeprefix(TUNED).strip())
+        entry = Entry.parse(line.removeprefix(TUNED).strip())
     except ValueError as error:
         raise Refusal(
             f"has a damaged line in its header ({error}). Mend or delete it: {line.strip()}"
         ) from None
+    if reason := misfit(spec, entry):
+        raise Refusal(
+            f"has a line in its header that does not fit its command ({reason}). "
+            f"Delete it: {line.strip()}"
+        )
+    return entry

@@ -1,39 +1,37 @@
-"""Tuning lives in the header. These tests bring their own entries, as only their text matters."""
+"""Tuning lives in the header, and outlasts every command that should keep it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 
-from kgen import files, stamp
+from kgen import files
 from kgen.errors import Refusal, UsageError
+from kgen.tuning import Entry
 
 
-@dataclass(frozen=True)
-class Entry:
-    rows: int
+def line(n):
+    return (
+        f"gpu=sm_90 sms=132 math=half layout=NN m=1-16 n={n} k=64 timed_m=8 aligned=yes staged=4 "
+        "loads=no backend=triton tile=16x64x64 warps=4 stages=3 per_sm=1 tma=yes persistent=no "
+        "slices=1"
+    )
 
-    def __str__(self):
-        return f"rows={self.rows}"
 
-    @classmethod
-    def parse(cls, text):
-        return cls(int(text.removeprefix("rows=")))
+FIRST, SECOND = (f"# Tuned: {line(n)}" for n in (1600, 400))
 
 
 @pytest.fixture
-def tuned(module, monkeypatch):
-    monkeypatch.setattr(stamp, "Entry", Entry)
-    for name in ("render_module", "render_shim"):
-        monkeypatch.setattr(files, name, lambda spec: f"TUNED = {[e.rows for e in spec.tuning]}\n")
-    monkeypatch.setattr(files, "_stamped_pair", files._stamped_pair.__wrapped__)
-    spec = replace(files.read_spec(module), tuning=(Entry(16), Entry(4)))
+def tuned(module):
+    spec = replace(
+        files.read_spec(module), tuning=(Entry.parse(line(1600)), Entry.parse(line(400)))
+    )
     files.rewrite(module, spec)
     return spec
 
 
 def test_tuning_is_stored_in_both_headers(kgen, module, shim, tuned):
     for path in (module, shim):
-        assert path.read_text().splitlines()[2:4] == ["# Tuned: rows=16", "# Tuned: rows=4"]
+        assert path.read_text().splitlines()[2:4] == [FIRST, SECOND]
     assert files.read_spec(module) == tuned
     kgen("check")
 
@@ -50,20 +48,20 @@ def test_another_command_drops_tuning_only_by_force_and_says_so(kgen, module, tu
     before = snapshot()
     assert "would drop its tuning" in kgen("emit mm", exit_code=1)
     assert snapshot() == before
-    assert "dropped its tuning: # Tuned: rows=16" in kgen("emit mm --force")
+    assert f"dropped its tuning: {FIRST}" in kgen("emit mm --force")
     assert files.read_spec(module).tuning == ()
 
 
 def test_deleting_a_line_of_the_module_drops_that_entry(kgen, module, shim, tuned):
-    module.write_text(module.read_text().replace("# Tuned: rows=16\n", ""))
+    module.write_text(module.read_text().replace(f"{FIRST}\n", ""))
     kgen("update")
-    assert "TUNED = [4]" in module.read_text()
-    assert "rows=16" not in shim.read_text()
+    assert module.read_text().count("n=400") == 2  # In the header, and in the table.
+    assert "n=1600" not in module.read_text() + shim.read_text()
 
 
 def test_a_damaged_entry_is_named_and_emit_restores_it_from_the_shim(kgen, module, tuned):
-    module.write_text(module.read_text().replace("rows=16", "rows=many"))
-    assert "# Tuned: rows=many" in kgen("update --force", exit_code=1)
+    module.write_text(module.read_text().replace("n=1600", "n=many"))
+    assert f"# Tuned: {line('many')}" in kgen("update --force", exit_code=1)
     kgen("emit mm --no-backward --force")
     assert files.read_spec(module) == tuned
 
@@ -76,7 +74,7 @@ def test_rewrite_loses_no_edit(request, module, tuned, snapshot, which):
     with pytest.raises(Refusal, match="edited by hand"):
         files.check_rewritable(module)
     with pytest.raises(Refusal, match="edited by hand"):
-        files.rewrite(module, replace(tuned, tuning=(Entry(1),)))
+        files.rewrite(module, replace(tuned, tuning=tuned.tuning[:1]))
     assert snapshot() == before
 
 
