@@ -13,6 +13,7 @@ from kgen.flags import SPEC_PARAMETERS, make_spec
 from kgen.interface import usage
 from kgen.listing import listing
 from kgen.ops import OPS
+from kgen.tune.command import tune
 
 DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -111,6 +112,7 @@ def update(paths: tuple[Path, ...], force: bool) -> None:
 
 
 main.add_command(bench)
+main.add_command(tune)
 
 
 def _find(paths: tuple[Path, ...]) -> list[Path]:

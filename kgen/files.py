@@ -171,7 +171,7 @@ def _refuse_edits(comparisons: Sequence[Comparison]) -> None:
         if comparison.state is State.EDITED:
             raise Refusal(
                 f"{comparison.path} was edited by hand, so it was not written. `kgen check` shows "
-                "the edit, and --force discards it."
+                f"the edit, and `{comparison.mending_command()}` discards it."
             )
 
 
