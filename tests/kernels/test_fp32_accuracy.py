@@ -83,9 +83,25 @@ def tf32_allowed():
 
 
 def check_tf32(subject, inputs):
+    if ON_GPU:  # Against torch's own TF32, which a product of truncated inputs fails.
+        subject.check(**inputs)
     a, b = inputs["mat1"].double(), inputs["mat2"].double()
     error = (subject(**inputs, beta=0) - a @ b).abs()
-    assert (error <= 2 * 2**-10 * (a.abs() @ b.abs())).all()  # Both inputs are truncated.
+    assert (error <= 2 * 2**-11 * (a.abs() @ b.abs())).all()  # Both inputs are rounded.
+
+
+@pytest.mark.parametrize("path", ["pointer", pytest.param("tma", marks=pytest.mark.gpu)])
+def test_tf32_rounds_its_inputs_to_nearest_even(path):
+    subject = Subject(FP32)
+    inputs = inputs_for(subject, path)
+    ulp = 2.0**-10
+    given = [1 + 0.75 * ulp, 1 + 0.5 * ulp, 1 + 1.5 * ulp, -1 - 0.25 * ulp, torch.inf, torch.nan]
+    rounded = [1 + ulp, 1, 1 + 2 * ulp, -1, torch.inf, torch.nan]
+    inputs["mat1"].zero_()[:6, 0] = torch.tensor(given)
+    inputs["mat2"] = relaid(inputs["mat2"].fill_(1 - 0.1 * ulp), transposed=True)
+    with tf32_allowed(), forced(subject.module, path):
+        found = subject(**inputs, beta=0)[:6, 0].cpu()
+    torch.testing.assert_close(found, torch.tensor(rounded), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
