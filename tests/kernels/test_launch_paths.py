@@ -46,6 +46,16 @@ def test_path_is_right_and_spreads_inf_and_nan_as_torch_does(command, path):
         subject.check(**inputs, **scales)
 
 
+@pytest.mark.parametrize("command, path", on_every_path([ROW, FP32]))
+def test_alpha_of_zero_hides_a_nan_in_an_operand(command, path):
+    subject = Subject(command)
+    inputs = inputs_for(subject, path)
+    inputs["mat1"][::7, 3] = torch.nan
+    with forced(subject.module, path):
+        result = subject(**inputs, alpha=0, beta=2)
+    assert torch.equal(result, 2 * inputs["input"].expand_as(result))
+
+
 @pytest.mark.parametrize("form", ["row", "full"])
 @pytest.mark.parametrize(
     "command, path", [(BADDBMM, "tma split"), (BADDBMM, "copied"), (FP32, "planes split")]
