@@ -10,6 +10,7 @@ class Target(NamedTuple):
     """A gradient that the gradient kernel writes."""
 
     name: str
+    key: str  # Whose gradient it is, by its name in the expression.
     form: str
     block: str  # The kernel's block of it, before any sum.
     wanted: str  # A condition on the `needs_` variables.
@@ -27,6 +28,7 @@ class Saved(NamedTuple):
     form: str
     value: str  # Where the forward pass finds it.
     wanted: str | None  # A condition on the `needs_` variables, or None for always.
+    optional: bool  # The gradient kernel may run without it.
 
     @property
     def kept(self) -> str:
@@ -69,12 +71,22 @@ class Backward:
             return []
         unchanged = spec.epilogue.passes_through if spec.epilogue else {"x"}
         own = [
-            Target(f"d_{side.name}", side.form, self.blocks[key], self._wanted([key]))
+            Target(f"d_{side.name}", key, side.form, self.blocks[key], self._wanted([key]))
             for key, side in self._differentiable.items()
             if key not in unchanged or side.form != "full"
         ]
-        bias = [Target(f"{f}_sums", f, self.blocks["x"], f"by_{f}") for f in self.v.bias_vectors]
-        return own + bias
+        return own + [
+            Target(f"{form}_sums", "x", form, self.blocks["x"], f"by_{form}")
+            for form in self.v.bias_vectors
+        ]
+
+    @property
+    def optional(self) -> list[Target]:
+        """The targets that may be unwanted when the gradient kernel runs."""
+        if len(self.targets) == 1:
+            return []
+        only_x = all(target.key == "x" for target in self.targets)
+        return [target for target in self.targets if not (only_x and target.name == "d_x")]
 
     @property
     def derived_blocks(self) -> list[str]:
@@ -111,22 +123,29 @@ class Backward:
         values = {"result": "output"} | ({"pre": "output[1]"} if self.v.keeps_pre else {})
         found = []
         for key, (_, name, form) in zip(epilogue.gradient_arguments, self.arguments, strict=True):
-            readers = [owner for owner, reads in epilogue.reads.items() if key in reads]
+            readers = self.v.readers(key)
             wanted = None if len(readers) == len(epilogue.reads) else self._wanted(readers)
+            optional = any(target.key not in readers for target in self.targets)
             if form != "scalar":
-                found.append(Saved(name, form, values.get(name, name), wanted))
+                found.append(Saved(name, form, values.get(name, name), wanted, optional))
         return found
 
     @property
     def parameters(self) -> dict[str, str]:
         """The arguments of the gradient op, with their types in torch's schema."""
+        dtype_varies = self.may_widen or ("d_x" in self.names and self.dtype == "dtype")
         return (
             {"grad": "Tensor"}
-            | {saved.name: "Tensor?" for saved in self.saved}
+            | {saved.name: "Tensor?" if saved.optional else "Tensor" for saved in self.saved}
             | dict.fromkeys(self.scalars, "float")
-            | ({"dtype": "ScalarType"} if "d_x" in self.names and self.dtype == "dtype" else {})
-            | ({"wanted": "bool[]"} if len(self.targets) > 1 else {})
+            | ({"dtype": "ScalarType"} if dtype_varies else {})
+            | ({"wanted": "bool[]"} if self.optional else {})
         )
+
+    @property
+    def may_widen(self) -> bool:
+        """d_x may also be the gradient of a bias that is wider than the operands."""
+        return "d_x" in self.names and bool(self.v.spec.bias) and self.v.spec.dtype != "fp32"
 
     @property
     def dtype(self) -> str:
@@ -170,17 +189,17 @@ class Backward:
     def condition(self) -> str | None:
         """When `_backward` runs the gradient kernel, if not always."""
         conditions = ["ctx.fused"] * (self.v.switchable and self.derives)
-        if len(self.targets) == 1 and (self.names != ["d_x"] or len(self.blocks) > 1):
-            wanted = self.targets[0].wanted
+        if not {f"d_{side.name}" for side in self._sides} <= {*self.names}:
+            always = (target.wanted for target in self.targets if target not in self.optional)
+            wanted = next(always, "any(wanted)")
             conditions.append(f"({wanted})" if conditions and " " in wanted else wanted)
-        elif len(self.targets) > 1 and not {f"d_{s.name}" for s in self._sides} <= {*self.names}:
-            conditions.append("any(wanted)")
         return " and ".join(conditions) or None
 
     @property
     def call(self) -> str:
         """Arguments for the gradient op, as `_backward` passes them."""
-        return ", ".join("ctx.dtype" if name == "dtype" else name for name in self.parameters)
+        dtype = "dtype" if self.may_widen else "ctx.dtype"
+        return ", ".join(dtype if name == "dtype" else name for name in self.parameters)
 
     @property
     def results(self) -> list[str]:
@@ -202,6 +221,4 @@ class Backward:
         return {"x": Side("x", "x", "full"), **tensors}
 
     def _wanted(self, keys: list[str]) -> str:
-        makers_of_x = self.v.operands + ["bias"] * bool(self.v.spec.bias)
-        groups = (makers_of_x if key == "x" else [self.v.sides[key].name] for key in keys)
-        return " or ".join(f"needs_{name}" for group in groups for name in group)
+        return " or ".join(f"needs_{name}" for name in self.v.owners(keys))

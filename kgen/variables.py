@@ -70,10 +70,6 @@ class Variables:
         return ["BIAS"] * bool(self.spec.bias) + ["FUSED"] * self.switchable + ["FAST"] * fast
 
     @property
-    def origin(self) -> list[str]:
-        return ["z", "m", "n"] if self.spec.op.batched else ["m", "n"]
-
-    @property
     def checked(self) -> list[str]:
         return self.operands + self.reads + ["out_dtype"] * self.has_out_dtype
 
@@ -136,10 +132,21 @@ class Variables:
         """A tile's end may read a value for each of its own."""
         return bool(self.spec.bias) or any(side.form == "full" for side in self.tensors)
 
+    def owners(self, keys: list[str]) -> list[str]:
+        """The op's tensors whose gradients need those of these names in the expression."""
+        makers_of_x = self.operands + ["bias"] * bool(self.spec.bias)
+        groups = (makers_of_x if key == "x" else [self.sides[key].name] for key in keys)
+        return [name for group in groups for name in group]
+
+    def readers(self, key: str) -> list[str]:
+        """The names in the expression whose gradients read `key`."""
+        reads = self.spec.epilogue.reads if self.spec.epilogue else {}
+        return [name for name in reads if key in reads[name]]
+
     def user_call(self) -> str:
         """Arguments for the forward op, as the public function passes them."""
-        floats = {name: f"float({name})" for name in self.numbers}
-        keep = f"_needs_gradient({', '.join(self.operands + self.reads)})"
+        floats = {name: f"_number({name})" for name in self.numbers}
+        keep = f"_may_train({', '.join(self.owners(self.readers('x')))})"
         return self.forward_call(fused="True", keep=keep, **floats)
 
     def forward_call(self, **values: str) -> str:

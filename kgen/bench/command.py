@@ -39,7 +39,8 @@ def bench(
 ) -> None:
     """Check generated modules against float64, and time them against torch.
 
-    With neither --shape nor --cases, a few common shapes are measured.
+    With neither --shape nor --cases, a few common shapes are measured. For mul_relu and
+    pointwise, a shape is M,N.
     """
     targets = [Target(path, read_spec(path)) for path in dict.fromkeys(files)]
     jobs, skipped = select_jobs(targets, **selection)

@@ -24,7 +24,7 @@ _CASE_OPTIONS = (
         "shapes",
         metavar="M,N,K",
         multiple=True,
-        help="A product's sizes; B,M,N,K for a batched op, M,N for a pointwise one. Repeatable.",
+        help="A product's sizes, or B,M,N,K for a batched op. Repeatable.",
     ),
     click.option(
         "--layout",

@@ -44,6 +44,13 @@ def test_gradients_of_odd_sizes_over_several_tiles(command):
     subject.check_training(**subject.inputs(131, 263, 13, requires_grad=True))
 
 
+@pytest.mark.parametrize("shape", [(N,), (M, 1), (M, N)], ids=str)
+def test_fp32_bias_gets_an_fp32_gradient(shape):
+    subject = Subject(LINEAR_GELU)
+    inputs = subject.inputs() | {"bias": randn(*shape, dtype=torch.float32, requires_grad=True)}
+    subject.check_training(**inputs, out_dtype=torch.float32)
+
+
 @pytest.mark.parametrize("command", [ROW, BMM, LINEAR_GELU, MUL_RELU])
 def test_gradient_of_a_sum_has_strides_of_zero(command):
     subject = Subject(command)

@@ -97,6 +97,22 @@ def test_export_with_dynamic_rows(strict):
     subject.check_training(lambda input, **_: exported(input), **inputs)
 
 
+@pytest.mark.parametrize("command", [LINEAR_GELU, CAPPED, SWIGLU])
+def test_program_exported_without_gradients_says_why_it_cannot_train(command):
+    subject = Subject(command)
+
+    class Model(torch.nn.Module):
+        def forward(self, inputs):
+            return subject(**inputs)
+
+    exported = torch.export.export(Model(), (subject.inputs(),)).module()
+    inputs = subject.inputs(requires_grad=True)
+    result = exported(inputs)
+    subject.check_result(result, **inputs)
+    with pytest.raises(RuntimeError, match="traced without gradients"):
+        result.sum().backward()
+
+
 @pytest.mark.parametrize("command", [MM, ROW, LINEAR, MUL_RELU, SWIGLU, CAPPED])
 def test_symbolic_trace(command):
     subject = Subject(command)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from catalogue import FULL, LINEAR_GELU, MUL_RELU, ROW
+from catalogue import CAPPED, FULL, LINEAR_GELU, MUL_RELU, ROW, SWIGLU
 from subject import Subject
 from support import assert_within_bound
 from torch.autograd import forward_ad
@@ -65,3 +65,16 @@ def test_right_or_an_error(command, transform):
         assert "derivative" in str(error) or "--no-backward" in str(error)
     else:
         assert_within_bound(actual, torchs, exact)
+
+
+@pytest.mark.parametrize("command", [ROW, LINEAR_GELU, CAPPED, SWIGLU, MUL_RELU])
+def test_backward_through_vmap(command):
+    subject = Subject(command)
+    name = subject.op.operands[0]
+
+    def mapped(**inputs):
+        return vmap(lambda x: subject(**inputs | {name: x}), inputs[name])[0]
+
+    inputs = subject.inputs()
+    inputs[name].requires_grad_()
+    subject.check_training(mapped, **inputs)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from catalogue import CAPPED, MUL_RELU
+from catalogue import CAPPED, MUL_RELU, ROW
 from layouts import relaid
 from random_expressions import random_expression
 from subject import M, N, Subject
@@ -51,6 +51,34 @@ def test_fp32_residual_is_never_narrowed():
     upstream = torch.randn_like(result)
     assert torch.equal(result, inputs["skip"])
     assert torch.equal(torch.autograd.grad(result, inputs["skip"], upstream)[0], upstream)
+
+
+def test_out_dtype_that_an_fp32_input_would_override_is_refused():
+    subject = Subject(CAPPED)
+    inputs = subject.inputs() | {"skip": randn(M, N, dtype=torch.float32)}
+    with pytest.raises(RuntimeError, match="float32 input rules out out_dtype"):
+        subject(**inputs, out_dtype=torch.bfloat16)
+
+
+def test_x_is_not_written_for_a_gradient_that_does_not_read_it(monkeypatch):
+    subject = Subject(CAPPED)
+    forward, outputs = subject.module._forward, []
+    monkeypatch.setattr(
+        subject.module, "_forward", lambda *args: outputs.append(forward(*args)) or outputs[-1]
+    )
+    inputs = subject.inputs()
+    inputs["skip"].requires_grad_()
+    subject.check_training(**inputs)
+    assert [pre.numel() for _, pre in outputs] == [0]
+
+
+@pytest.mark.parametrize("command, name", [(CAPPED, "cap"), (ROW, "alpha"), (ROW, "beta")])
+def test_number_that_needs_a_gradient_is_refused(command, name):
+    subject = Subject(command)
+    inputs, number = subject.inputs(), torch.nn.Parameter(torch.tensor(1.5))
+    with pytest.raises(TypeError, match=f"{name} .*requires a gradient"):
+        subject(**inputs | {name: number})
+    subject.check_result(subject(**inputs | {name: number.detach()}), **inputs | {name: 1.5})
 
 
 @pytest.mark.parametrize("cap", [1, 30, -0.25])
