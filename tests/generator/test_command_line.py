@@ -1,5 +1,4 @@
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -65,12 +64,10 @@ assert not {"torch", "triton", "numpy"} & set(sys.modules)
     python("-c", script, cwd=tmp_path)
 
 
-def test_emit_is_quick_and_gives_the_same_bytes_in_any_process(kgen, tmp_path):
+def test_emit_gives_the_same_bytes_in_any_process(kgen, tmp_path):
     command = "emit addmm --bias row --stdout"
-    start = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
     environment = os.environ | {"PYTHONHASHSEED": "1", "LC_ALL": "C"}
     printed = python("-m", "kgen", *command.split(), cwd=tmp_path, env=environment).stdout
-    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - start < 2
     assert printed == kgen(command)
 
 

@@ -9,6 +9,8 @@ import torch
 
 pytest.register_assert_rewrite("paths", "subject", "support")
 torch.set_num_threads(1)  # The workers already fill the cores.
+# On some CPUs oneDNN pads an odd K in a way that turns a bf16 product's inf into NaN.
+torch.backends.mkldnn.enabled = False
 
 if not torch.cuda.is_available():
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
