@@ -24,7 +24,7 @@ class FakeCuda:
 
     def __init__(self):
         self.now, self.spent, self.graphs, self.replayed = 0.0, 0.0, [], []
-        self.synchronize = self.empty_cache = self.Stream = lambda: None
+        self.synchronize = self.empty_cache = lambda: None
         self.stream = nullcontext
 
     def spend(self, ms):
@@ -58,6 +58,7 @@ def fake_gpu(monkeypatch):
 
     cuda = FakeCuda()
     monkeypatch.setattr(timing, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(timing, "_side_stream", lambda: None)  # The real one is cached.
     monkeypatch.setattr(machine, "require_gpu", lambda: None)
     monkeypatch.setattr(measure, "compile_ahead", lambda jobs, advance: {})
     monkeypatch.setattr(inputs, "MAX_SETS", 1)
