@@ -82,6 +82,7 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("kgen_templates", ""),
         undefined=jinja2.StrictUndefined,
+        optimized=False,  # A template is rendered once or twice, so that would not pay.
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,

@@ -3,13 +3,13 @@
 import codecs
 import errno
 import os
-import time
 from pathlib import Path
+from unittest import mock
 
 import black
 import pytest
 
-from kgen import __version__, stamp
+from kgen import __version__, checksum, files, stamp
 
 BANNER = "# Copyright © Example Corp.\n# SPDX-License-Identifier: Apache-2.0\n\n"
 
@@ -289,11 +289,14 @@ def test_the_search_skips_what_is_not_the_repos_generated_code(kgen, module):
     assert "2 files checked" in kgen("check")
 
 
-def test_check_is_quick_on_ten_thousand_files(kgen, module):
+def test_check_of_ten_thousand_files_does_no_work_twice(kgen, module):
     for index in range(10_000):
         path = Path(f"package{index // 100}", f"file{index}.py")
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(b"value = 1\n" * 500 if index % 100 else module.read_bytes())
-    start = time.process_time()
-    assert "102 files checked" in kgen("check")
-    assert time.process_time() - start < 5
+    files._stamped_pair.cache_clear()
+    checksum.checksum.cache_clear()
+    with mock.patch.object(files, "render_module", wraps=files.render_module) as render:
+        assert "102 files checked" in kgen("check")
+    assert render.call_count == 1
+    assert checksum.checksum.cache_info().misses == 2  # The module's and the shim's.

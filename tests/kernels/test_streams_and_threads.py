@@ -2,10 +2,12 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 import torch
-from catalogue import FP32, LINEAR_GELU, MUL_RELU, ROW
+from catalogue import FP32, LINEAR_GELU, MUL_RELU, ROW, SWIGLU
+from layouts import relaid
 from paths import forced, inputs_for
 from subject import M, N, Subject, gradients
 from support import import_file, randn
@@ -90,6 +92,33 @@ def test_cuda_graph_of_backward_zeroes_its_sums_on_each_replay(command):
         upstream.normal_()
         graph.replay()
         subject.check_gradients(found, upstream, **inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "rows, unaligned",
+    [(16, None), (64, None), (384, None), (64, "gate_weight"), (64, "up_weight")],
+)
+def test_swiglus_overlapping_products_wait_for_what_they_read(rows, unaligned):
+    """In a graph the kernels run back to back, and each call reads the one before."""
+    subject = Subject(SWIGLU)
+    weights = subject.inputs(rows, 4096, 4096)
+    first = weights.pop("input")
+    if unaligned:
+        weights[unaligned] = relaid(weights[unaligned], offset=1)
+
+    def chain():
+        steps = [first]
+        for _ in range(3):
+            steps.append(subject(steps[-1], **weights))
+        return steps
+
+    graph, steps = captured(chain)
+    for _ in range(5):
+        first.normal_()
+        graph.replay()
+        for input, result in pairwise(steps):
+            subject.check_result(result, input=input, **weights)
 
 
 @pytest.mark.gpu
