@@ -97,7 +97,14 @@ def test_cuda_graph_of_backward_zeroes_its_sums_on_each_replay(command):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "rows, unaligned",
-    [(16, None), (64, None), (384, None), (64, "gate_weight"), (64, "up_weight")],
+    [
+        (16, None),
+        (64, None),
+        (256, None),
+        (64, "up_weight"),
+        (256, "gate_weight"),
+        (256, "up_weight"),
+    ],
 )
 def test_swiglus_overlapping_products_wait_for_what_they_read(rows, unaligned):
     """In a graph the kernels run back to back, and each call reads the one before."""
