@@ -34,6 +34,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint; lint()' --no-cache
 	$(PYTHON) -m ruff check --isolated generated
 	$(PYTHON) -m black --check --quiet --diff generated
 

@@ -20,10 +20,10 @@ import numpy as np
 import torch
 from unlisted import unlisted_cases
 
-from kgen.bench.cases import Case
-from kgen.bench.inputs import ROTATION_BYTES
-from kgen.bench.sheet import read_sheet
-from kgen.bench.timing import capture, replay_ms
+from kgen.cases.case import Case
+from kgen.cases.sheet import read_sheet
+from kgen.measure.inputs import ROTATION_BYTES
+from kgen.measure.timing import capture, replay_ms
 
 ROOT = Path(__file__).parents[1]
 TABLE = ROOT / "templates/tiles.py.jinja"

@@ -7,12 +7,12 @@ from timeit import timeit
 import torch
 from torch import Tensor
 
-from kgen.bench.accuracy import check
-from kgen.bench.contenders import contender, load_module, step
-from kgen.bench.inputs import Tensors, make_grad, make_inputs
-from kgen.bench.jobs import Job
-from kgen.bench.results import Timing
-from kgen.bench.timing import take_turns, time_pair
+from kgen.cases.jobs import Job
+from kgen.measure.accuracy import check
+from kgen.measure.contenders import contender, load_module, step
+from kgen.measure.inputs import Tensors, make_grad, make_inputs
+from kgen.measure.results import Timing
+from kgen.measure.timing import take_turns, time_pair
 
 BURST = 100  # Well under the thousand launches that CUDA queues before it makes the host wait.
 HOST_ROUNDS = 30

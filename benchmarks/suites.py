@@ -9,16 +9,16 @@ from pathlib import Path
 import click
 from unlisted import unlisted_cases
 
-from kgen.bench import machine
-from kgen.bench.cases import Case
-from kgen.bench.jobs import Job, Target, make_job
-from kgen.bench.options import check_outputs, output_options
-from kgen.bench.results import Result, Timing, summarise
-from kgen.bench.sheet import read_sheet
+from kgen.cases.case import Case
+from kgen.cases.jobs import Job, Target, make_job
+from kgen.cases.sheet import read_sheet
+from kgen.cli.options import check_outputs, output_options
 from kgen.errors import Refusal, UsageError
-from kgen.files import generate
-from kgen.flags import parse_command
-from kgen.ops import OPS
+from kgen.measure import machine
+from kgen.measure.results import Result, Timing, summarise
+from kgen.spec.flags import parse_command
+from kgen.spec.ops import OPS
+from kgen.vendor.files import generate
 
 FOLDER = Path(__file__).parent
 CASE_FILES = ("speed-cases.csv", "further-cases.csv")
@@ -97,7 +97,7 @@ def _emit(command: str, folder: Path) -> Target:
 def by_method(job: Job) -> Iterator[Timing]:
     from methods import backward_function, host_time
 
-    from kgen.bench.measure import device_time
+    from kgen.bench.run import device_time
 
     method = SUITES[job.suite].method
     if method.startswith("host"):
@@ -134,8 +134,8 @@ def run(names: Sequence[str], seed: int, json_path: Path | None, plot_path: Path
     check_outputs(json_path, plot_path)
     machine.require_gpu()
 
-    from kgen.bench.measure import measure
     from kgen.bench.report import Report
+    from kgen.bench.run import measure
 
     with tempfile.TemporaryDirectory(prefix="kgen-bench-") as folder:
         jobs = make_jobs(names, seed, Path(folder))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count, islice
 from random import Random
 
-from kgen.bench.cases import Case
+from kgen.cases.case import Case
 
 CASES_PER_KIND = 10
 WIDTHS = (384, 512, 640, 768, 896, 1024, 1152, 1280, 1536, 1600, 2048, 2560, 3072)

@@ -1,5 +1,1 @@
-"""`kgen bench`: check a generated module's results, then time it against torch.
-
-Only `cases`, `sheet`, `jobs`, `options`, `machine` and `command` may be imported without the
-`bench` extra.
-"""
+"""`kgen bench`: check a generated module's results, then time it against torch."""

@@ -8,8 +8,8 @@ from statistics import geometric_mean
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
-from kgen.bench.results import Result
 from kgen.errors import Refusal
+from kgen.measure.results import Result
 
 MAX_CASE_LINES = 30
 TICKS = (0.05, 0.1, 0.25, 0.5, 0.67, 0.8, 1, 1.25, 1.5, 2, 3, 5, 10, 20)

@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
-from kgen.bench.inputs import flops, moved_bytes
-from kgen.bench.jobs import Job
 from kgen.bench.plot import plot
-from kgen.bench.results import Result, Timing, summarise
+from kgen.cases.jobs import Job
 from kgen.errors import Refusal
+from kgen.measure.inputs import flops, moved_bytes
+from kgen.measure.results import Result, Timing, summarise
 
 FIGURES = "{:>11} {:>10} {:>6} {:>8} {:>6}"
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from kgen.tuning import Entry, Product, Schedule
+from kgen.spec.tuning import Entry, Product, Schedule
 
 Coarse = Callable[..., int]  # A module's `_coarse`.
 

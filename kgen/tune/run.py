@@ -9,16 +9,16 @@ from pathlib import Path
 
 import click
 
-from kgen.bench.compiling import compile_ahead
-from kgen.bench.contenders import load_module, matmul_precision
-from kgen.bench.jobs import Job
-from kgen.bench.results import describe
-from kgen.spec import Spec
+from kgen.cases.jobs import Job
+from kgen.measure.compiling import compile_ahead
+from kgen.measure.contenders import load_module, matmul_precision
+from kgen.measure.results import describe
+from kgen.spec.tuning import BY_TORCH, Product, Schedule
+from kgen.spec.variant import Spec
 from kgen.tune import ranges
 from kgen.tune.search import Finding, reason, search, verify
 from kgen.tune.space import candidates
 from kgen.tune.trial import Task, find_tasks, steer, write_trial
-from kgen.tuning import BY_TORCH, Product, Schedule
 
 
 @dataclass

@@ -9,14 +9,14 @@ from statistics import median, stdev
 
 import torch
 
-from kgen.bench import timing
-from kgen.bench.accuracy import WrongResult, check
-from kgen.bench.contenders import RESULT, contender, step
-from kgen.bench.inputs import Tensors, make_grad, make_inputs, make_sets
-from kgen.bench.jobs import Job
-from kgen.bench.results import describe
+from kgen.cases.jobs import Job
+from kgen.measure import timing
+from kgen.measure.accuracy import WrongResult, check
+from kgen.measure.contenders import RESULT, contender, step
+from kgen.measure.inputs import Tensors, make_grad, make_inputs, make_sets
+from kgen.measure.results import describe
+from kgen.spec.tuning import BY_TORCH, Schedule
 from kgen.tune.trial import Task, steer
-from kgen.tuning import BY_TORCH, Schedule
 
 FINALISTS = 3
 LEAST_NOISE = 0.01  # Two graphs of the same kernels can differ steadily, by where memory lies.

@@ -8,9 +8,9 @@ from math import log2
 from typing import Any
 from unittest import mock
 
+from kgen.spec.tuning import BLOCK_SIZES, TILE_HEIGHTS, Schedule, Tile
+from kgen.spec.tuning_rules import misfit
 from kgen.tune.trial import Task
-from kgen.tuned_table import misfit
-from kgen.tuning import BLOCK_SIZES, TILE_HEIGHTS, Schedule, Tile
 
 # How many are taken of the module's own schedules, and of those with tiles that it lacks.
 SPACES = {"default": (12, 8), "full": (50, 250)}

@@ -10,13 +10,14 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from kgen import tuned_table
-from kgen.bench.contenders import contender, load_module, step
-from kgen.bench.inputs import make_grad, make_inputs
-from kgen.bench.jobs import Job, Target
-from kgen.render import render_module
-from kgen.spec import Spec
-from kgen.tuning import BY_TORCH, Entry, Product, Schedule, Tile
+from kgen.cases.jobs import Job, Target
+from kgen.codegen import tuned_table
+from kgen.codegen.render import render_module
+from kgen.measure.contenders import contender, load_module, step
+from kgen.measure.inputs import make_grad, make_inputs
+from kgen.spec.tuning import BY_TORCH, Entry, Product, Schedule, Tile
+from kgen.spec.tuning_rules import why_not_aten
+from kgen.spec.variant import Spec
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def write_trial(spec: Spec, folder: Path) -> Trial:
     # Only a tuned module has a table, and only one with such an entry can call torch.
     anything = Product("interpreter", 1, "half", "NN", True, 2, False, 1, 1, 1, 1)
     tile = Tile(16, 32, 32, 1, 2, 1, False, False)
-    schedule = Schedule(tile) if tuned_table.why_not_aten(spec) else BY_TORCH
+    schedule = Schedule(tile) if why_not_aten(spec) else BY_TORCH
     tuned = replace(spec, tuning=(Entry(anything, range(1, 2), schedule),))
     path.write_text(render_module(tuned), encoding="utf-8")
     return Trial(path, replace(spec, tuning=()))

@@ -54,7 +54,8 @@ class FakeCuda:
 
 @pytest.fixture
 def fake_gpu(monkeypatch):
-    from kgen.bench import inputs, machine, measure, timing
+    from kgen.bench import run as measure
+    from kgen.measure import inputs, machine, timing
 
     cuda = FakeCuda()
     monkeypatch.setattr(timing, "torch", SimpleNamespace(cuda=cuda))
@@ -72,9 +73,9 @@ def job_of():
     """Makes a job from an emit command and a shape, with no file behind it."""
     from dataclasses import replace
 
-    from kgen.bench.cases import parse_shape
-    from kgen.bench.jobs import Target, make_job
-    from kgen.flags import parse_command
+    from kgen.cases.case import parse_shape
+    from kgen.cases.jobs import Target, make_job
+    from kgen.spec.flags import parse_command
 
     def make(command, shape, backward=False, **choices):
         spec = parse_command(command)

@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kgen.bench import accuracy
-from kgen.bench.accuracy import WrongResult, check
-from kgen.bench.contenders import RESULT, contender, step
-from kgen.bench.expression import to_torch
-from kgen.bench.inputs import flops, make_grad, make_inputs, make_sets, moved_bytes
-from kgen.bench.reference import reference
+from kgen.measure import accuracy
+from kgen.measure.accuracy import WrongResult, check
+from kgen.measure.contenders import RESULT, contender, step
+from kgen.measure.expression import to_torch
+from kgen.measure.inputs import flops, make_grad, make_inputs, make_sets, moved_bytes
+from kgen.measure.reference import reference
 
 CAPPED = 'linear --name f --epilogue "c * tanh(x / c) + s" --input c:scalar --input s:full'
 GATE = 'pointwise --name f --epilogue "where(x > y, x * z, 1)" --input y:row --input z:column'
@@ -136,7 +136,7 @@ def test_work_and_traffic(job_of):
 
 def test_sets_exceed_the_cache_up_to_a_limit(job_of, monkeypatch):
     assert len(make_sets(job_of("mm", "8,8,8"))) == 64
-    monkeypatch.setattr("kgen.bench.inputs.ROTATION_BYTES", 600)
+    monkeypatch.setattr("kgen.measure.inputs.ROTATION_BYTES", 600)
     assert len(make_sets(job_of("mm", "8,8,8"))) == 3
 
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from kgen.bench.cases import Case, parse_shape
-from kgen.bench.jobs import Target
-from kgen.bench.options import select_jobs
-from kgen.bench.sheet import read_sheet
+from kgen.cases.case import Case, parse_shape
+from kgen.cases.jobs import Target
+from kgen.cases.sheet import read_sheet
+from kgen.cli.options import select_jobs
 from kgen.errors import UsageError
-from kgen.flags import parse_command
+from kgen.spec.flags import parse_command
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from kgen.bench import contenders, machine
 from kgen.cli import main
-from kgen.files import generate
-from kgen.flags import parse_command
-from kgen.stamp import stamp
+from kgen.measure import contenders, machine
+from kgen.spec.flags import parse_command
+from kgen.vendor.files import generate
+from kgen.vendor.stamp import stamp
 
 FAULTY_MM = """
 def mm(input, mat2):
@@ -96,7 +96,7 @@ def test_failed_cases_are_reported_and_the_rest_are_timed(fake_gpu):
 
 def test_the_figures_follow_from_the_times(fake_gpu, monkeypatch):
     times = iter([(8.0, 2.0), (2.0, 2.0)])
-    monkeypatch.setattr("kgen.bench.measure.time_pair", lambda first, second: next(times))
+    monkeypatch.setattr("kgen.bench.run.time_pair", lambda first, second: next(times))
     result = bench(f"{write('mm', FAULTY_MM)} --shape 100,200,50 --shape 8,8,8 --json out.json")
     rows = [line.split() for line in result.output.splitlines()]
     assert ["mm_bf16", "100x200x50", "NN", "torch", "8.0", "2.0", "4.00", "1.0", "35"] in rows

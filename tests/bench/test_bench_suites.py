@@ -8,9 +8,9 @@ import suites
 from click.testing import CliRunner
 from unlisted import unlisted_cases
 
-from kgen.bench.jobs import has_baseline, misfit
-from kgen.bench.results import Result, Timing
-from kgen.bench.sheet import read_sheet
+from kgen.cases.jobs import has_baseline, misfit
+from kgen.cases.sheet import read_sheet
+from kgen.measure.results import Result, Timing
 
 
 def test_every_case_has_a_suite_and_a_module_that_fits(tmp_path, monkeypatch):

@@ -9,9 +9,9 @@ from functools import partial
 import pytest
 import torch
 
-from kgen.bench import compiling, timing
-from kgen.bench.compiling import Outcome
-from kgen.bench.inputs import moved_bytes
+from kgen.measure import compiling, timing
+from kgen.measure.compiling import Outcome
+from kgen.measure.inputs import moved_bytes
 
 
 def test_short_calls_are_repeated_in_a_graph_and_reported_singly(fake_gpu):

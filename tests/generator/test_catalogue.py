@@ -1,8 +1,8 @@
 from pathlib import Path
 
-from kgen import files
-from kgen.ops import OPS
-from kgen.spec import BIAS_SHAPES, DTYPES
+from kgen.spec.ops import OPS
+from kgen.spec.variant import BIAS_SHAPES, DTYPES
+from kgen.vendor import files
 
 CATALOGUE = Path(__file__).parents[2] / "generated"
 PATHS = sorted(set(CATALOGUE.glob("*.py")) - {CATALOGUE / "__init__.py"})

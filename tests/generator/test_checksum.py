@@ -1,6 +1,6 @@
 import pytest
 
-from kgen.checksum import checksum
+from kgen.vendor.checksum import checksum
 
 SOURCE = '''\
 """A module.

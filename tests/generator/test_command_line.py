@@ -12,7 +12,7 @@ from kgen import __version__
 from kgen.cli import main
 from kgen.epilogue import LANGUAGE
 from kgen.errors import Refusal, UsageError
-from kgen.ops import OPS
+from kgen.spec.ops import OPS
 
 ROOT = Path(__file__).parents[2]
 

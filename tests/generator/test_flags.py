@@ -3,9 +3,9 @@ import shlex
 import pytest
 
 from kgen.errors import UsageError
-from kgen.flags import canonical_command, make_spec, parse_command
-from kgen.names import check_rendered_names
-from kgen.stamp import stamp
+from kgen.spec.flags import canonical_command, make_spec, parse_command
+from kgen.spec.names import check_rendered_names
+from kgen.vendor.stamp import stamp
 
 
 @pytest.mark.parametrize(

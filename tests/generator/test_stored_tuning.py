@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from kgen import files
 from kgen.errors import Refusal, UsageError
-from kgen.tuning import Entry
+from kgen.spec.tuning import Entry
+from kgen.vendor import files
 
 
 def line(n):

@@ -9,7 +9,8 @@ from unittest import mock
 import black
 import pytest
 
-from kgen import __version__, checksum, files, stamp
+from kgen import __version__
+from kgen.vendor import checksum, files, stamp
 
 BANNER = "# Copyright © Example Corp.\n# SPDX-License-Identifier: Apache-2.0\n\n"
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from random_expressions import evaluate
 from support import DTYPES, assert_within_bound, load, randn
 
-from kgen.flags import parse_command
+from kgen.spec.flags import parse_command
 
 # Most tests share these sizes, since on a GPU each new class of size is another compile.
 M, N, K = 40, 48, 80

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-from kgen.files import generate
-from kgen.flags import canonical_command, parse_command
+from kgen.spec.flags import canonical_command, parse_command
+from kgen.vendor.files import generate
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"

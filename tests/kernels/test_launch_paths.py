@@ -15,7 +15,7 @@ from paths import (
 from subject import Subject
 from support import DTYPES, randn
 
-from kgen.flags import parse_command
+from kgen.spec.flags import parse_command
 
 # Each op, bias form and activation, and the planes both plain and with an activation.
 COMMANDS = [MM, ROW, COLUMN, FULL, FP32, BMM, BADDBMM, LINEAR_GELU, SWIGLU, CAPPED]

@@ -12,7 +12,7 @@ import torch
 from click.testing import CliRunner
 
 from kgen.cli import main
-from kgen.render import render_module
+from kgen.codegen.render import render_module
 
 sys.path.append(str(Path(__file__).parents[1] / "kernels"))
 
@@ -46,7 +46,7 @@ def clock(monkeypatch):
     """
     if torch.cuda.is_available():
         pytest.skip("its schedules are made for the interpreter's four SMs")
-    from kgen.bench import inputs, machine, timing
+    from kgen.measure import inputs, machine, timing
     from kgen.tune import run, search, space, trial
 
     clock = SimpleNamespace(ms=lambda schedule: 1.0, offered=None, errors=lambda jobs: {})

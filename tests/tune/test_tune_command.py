@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from kgen import files
-from kgen.bench.cases import parse_shape
-from kgen.bench.contenders import load_module
-from kgen.bench.jobs import Target, make_job
-from kgen.flags import parse_command
+from kgen.cases.case import parse_shape
+from kgen.cases.jobs import Target, make_job
+from kgen.measure.contenders import load_module
+from kgen.spec.flags import parse_command
+from kgen.spec.tuning import BY_TORCH, Schedule, Tile
 from kgen.tune import search, space, trial
-from kgen.tuning import BY_TORCH, Schedule, Tile
+from kgen.vendor import files
 
 SMALL = Tile(16, 32, 32, 4, 3, 1, False, False)
 FIRST, SECOND, THIRD, FOURTH = (Schedule(replace(SMALL, stages=n)) for n in (2, 3, 4, 5))

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from kgen import files, stamp
 from kgen.errors import Refusal
+from kgen.spec.tuning import BY_TORCH, Entry, Product, Schedule, Tile
 from kgen.tune.ranges import merge
-from kgen.tuning import BY_TORCH, Entry, Product, Schedule, Tile
+from kgen.vendor import files, stamp
 
 # Users' files hold this form. Add a file for a new one, and leave this one as it is.
 HEADER = Path(__file__).with_name("tuned_header.txt").read_text()

@@ -10,10 +10,10 @@ import paths
 import pytest
 import torch
 
-from kgen import files
-from kgen.bench.contenders import load_module
-from kgen.flags import parse_command
-from kgen.tuning import BY_TORCH, Entry, Product, Schedule, Tile
+from kgen.measure.contenders import load_module
+from kgen.spec.flags import parse_command
+from kgen.spec.tuning import BY_TORCH, Entry, Product, Schedule, Tile
+from kgen.vendor import files
 
 WIDE = Tile(32, 64, 32, 4, 3, 1, True, True)
 NARROW = replace(WIDE, n=32)

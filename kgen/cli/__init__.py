@@ -1,0 +1,31 @@
+"""The `kgen` command. Each subcommand has a file."""
+
+from typing import Any
+
+import click
+
+from kgen import __version__
+from kgen.cli import bench, check, emit, list_ops, tune, update
+from kgen.errors import Refusal, UsageError
+
+
+class Commands(click.Group):
+    """Shows a user's mistake in any command as a message and an exit code."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UsageError as error:
+            raise click.UsageError(str(error)) from None
+        except Refusal as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="kgen %(version)s")
+def main() -> None:
+    """Write standalone Triton modules that replace torch's matrix products."""
+
+
+for command in (emit.emit, list_ops.list_ops, check.check, update.update, bench.bench, tune.tune):
+    main.add_command(command)

@@ -1,0 +1,38 @@
+"""The `kgen emit` command."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kgen.cli.found import report_written
+from kgen.spec.flags import SPEC_PARAMETERS, make_spec
+from kgen.spec.interface import usage
+from kgen.spec.ops import OPS
+from kgen.vendor import files
+
+
+@click.command(params=list(SPEC_PARAMETERS), epilog=f"OP is one of {', '.join(OPS)}.")
+@click.option(
+    "-o",
+    "--output",
+    "folder",
+    metavar="DIR",
+    default="generated",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder to write to (default generated).",
+)
+@click.option("--stdout", is_flag=True, help="Print the module, and write nothing.")
+@click.option("--force", is_flag=True, help="Overwrite a file that was edited, or is not kgen's.")
+def emit(folder: Path, stdout: bool, force: bool, **flags: Any) -> None:
+    """Write the module NAME.py and its shim NAME_precompile.py."""
+    spec = make_spec(**flags)
+    if stdout:
+        click.echo(files.generate(spec)[f"{spec.name}.py"], nl=False)
+        return
+    written = files.emit(spec, folder, force=force)
+    report_written(written)
+    for path in files.paths_of(spec, folder):
+        if all(comparison.path != path for comparison in written):
+            click.echo(f"Unchanged {path}")
+    click.echo(usage(spec))

@@ -1,0 +1,1 @@
+"""From a Spec to source text. Python decides here, and the templates write."""

@@ -1,0 +1,131 @@
+"""Checks a result and its gradients against float64.
+
+No element's error may exceed twice torch's largest, plus 4 * eps32 * (|A| @ |B|) for summing in
+another order. float64 is computed on a sample of the rows and columns only.
+"""
+
+import random
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kgen.cases.jobs import Job
+from kgen.measure.contenders import RESULT, step
+from kgen.measure.expression import switches
+from kgen.measure.inputs import Tensors, operands, result_axes, shape_of
+from kgen.measure.reference import epilogue_values, reference
+
+Sample = dict[str, Tensor]  # The indices kept along the axis m, the axis n, or both.
+
+SAMPLE_SIZE = 256
+REORDERING = 4 * torch.finfo(torch.float32).eps
+SWITCH_MARGIN = 1 / 64  # More than bfloat16 rounds an `x` of the size that the inputs give.
+
+
+class WrongResult(Exception):
+    """A module's result or gradient is outside the error bound."""
+
+
+def check(
+    job: Job,
+    ours: Callable[[Tensors, Tensor | None], Tensors],
+    tensors: Tensors,
+    grad: Tensor | None,
+) -> None:
+    """Raises WrongResult unless all that `ours` returns is right. It is called like `step`."""
+    device = next(iter(tensors.values())).device
+    rows, columns = ({axis: _sample(*shape_of(job, axis)).to(device)} for axis in "mn")
+    # A gradient sums over whole rows or whole columns, so it needs a strip of the product.
+    samples = [rows | columns] if grad is None else [rows, columns]
+    axes = {each.name: each.axes for each in operands(job)} | {RESULT: result_axes(job)}
+
+    def widened(sample: Sample) -> Tensors:
+        return {name: _take(t, axes[name], sample).double() for name, t in tensors.items()}
+
+    unsure = [_near_switch(job, widened(sample)) for sample in samples]
+    if grad is not None and job.spec.epilogue:
+        grad = grad.clone()
+        for dim, index, mask in zip((-2, -1), (rows["m"], columns["n"]), unsure, strict=True):
+            grad.index_copy_(dim, index, grad.index_select(dim, index).masked_fill(mask, 0))
+
+    got, torchs = ours(tensors, grad), step(reference(job), tensors, grad)
+    for name, value in got.items():
+        if (value.shape, value.dtype) != (torchs[name].shape, torchs[name].dtype):
+            raise WrongResult(f"{_title(name)} is {_kind(value)}, not {_kind(torchs[name])}")
+    for sample, mask in zip(samples, unsure, strict=True):
+        wide = widened(sample)
+        wide_grad = None if grad is None else _take(grad, axes[RESULT], sample).double()
+        exact = step(reference(job), wide, wide_grad)
+        sizes = step(
+            partial(_magnitude, job),
+            {name: tensor.abs() for name, tensor in wide.items()},
+            None if wide_grad is None else wide_grad.abs(),
+        )
+        for name in (name for name in got if set(sample) <= set(axes[name])):
+            found = [_take(each[name], axes[name], sample).double() for each in (got, torchs)]
+            if name == RESULT:
+                found = [torch.where(mask, exact[name], each) for each in found]
+            _compare(name, found[0], found[1], exact[name], sizes[name])
+
+
+def _sample(size: int) -> Tensor:
+    """Random indices, and always the first and the last ones, where tiles are cut off."""
+    if size <= SAMPLE_SIZE:
+        return torch.arange(size)
+    edge = SAMPLE_SIZE // 16
+    inner = random.Random(size).sample(range(edge, size - edge), SAMPLE_SIZE - 2 * edge)
+    return torch.tensor([*range(edge), *sorted(inner), *range(size - edge, size)])
+
+
+def _take(tensor: Tensor, axes: str, sample: Sample) -> Tensor:
+    for axis in sample.keys() & set(axes):
+        tensor = tensor.index_select(axes.index(axis), sample[axis])
+    return tensor
+
+
+def _near_switch(job: Job, tensors: Tensors) -> Tensor:
+    """Where rounding `x` may pick the other branch, as at relu's 0. Either is right there."""
+    near = next(iter(tensors.values())).new_zeros((), dtype=torch.bool)
+    if job.spec.epilogue and (terms := list(switches(job.spec.epilogue.text))):
+        values = epilogue_values(job)(tensors)
+        below, above = (values | {"x": values["x"] + sign * SWITCH_MARGIN} for sign in (-1, 1))
+        for term in terms:
+            near = near | ((term(below) > 0) != (term(above) > 0))
+    return near
+
+
+def _magnitude(job: Job, sizes: Tensors) -> Tensor:
+    """|A| @ |B| plus the other inputs' sizes. Its gradients are the like for backward."""
+    op = job.spec.op
+    total, *factors = (sizes[name] for name in op.operands)
+    if factors:
+        total = torch.stack([total @ (b.mT if op.weighted else b) for b in factors]).sum(0)
+    for each in operands(job):
+        if each.name not in op.operands:
+            total = total + (sizes[each.name][:, None] if each.axes == "m" else sizes[each.name])
+    return total
+
+
+def _compare(name: str, ours: Tensor, torchs: Tensor, exact: Tensor, size: Tensor) -> None:
+    finite = exact.isfinite() & torchs.isfinite()
+    bound = 2 * torch.where(finite, torchs - exact, 0).abs().max() + REORDERING * size
+    wrong = finite & ~((ours - exact).abs() <= bound)
+    wrong |= ours.isfinite() & ~exact.isfinite() & ~torchs.isfinite()
+    if wrong.any():
+        excess = ((ours - exact).abs() - bound).nan_to_num(nan=torch.inf)
+        worst = torch.where(wrong, excess, -1).argmax()
+        got, expected, allowed = (each.flatten()[worst].item() for each in (ours, exact, bound))
+        raise WrongResult(
+            f"{_title(name)} is off at {int(wrong.sum())} of {wrong.numel()} elements checked; "
+            f"the worst is {got:.7g} where float64 gives {expected:.7g} +- {allowed:.2g}"
+        )
+
+
+def _title(name: str) -> str:
+    return name if name == RESULT else f"the gradient of {name}"
+
+
+def _kind(tensor: Tensor) -> str:
+    return f"{tuple(tensor.shape)} {tensor.dtype}"

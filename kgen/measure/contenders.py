@@ -1,0 +1,87 @@
+"""The functions that are timed: a generated module's, and those that it is held against."""
+
+import gc
+import importlib.util
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kgen.cases.jobs import Job, Target
+from kgen.measure.inputs import Tensors, scalars
+from kgen.measure.reference import Function, reference
+
+RESULT = "the result"  # No argument can have this name.
+
+
+@cache
+def load_module(path: Path) -> ModuleType:
+    # Two files may share a stem, and a module names its torch op after itself.
+    name = f"kgen_bench_{zlib.crc32(bytes(path.resolve())):08x}"
+    found = importlib.util.spec_from_file_location(name, path)
+    if found is None or found.loader is None:
+        raise ImportError(f"{path} cannot be imported; give it the suffix .py")
+    module = sys.modules[name] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return module
+
+
+def contender(job: Job, which: Target | str) -> Function:
+    """A module's public function, or one of `jobs.BASELINES`."""
+    if isinstance(which, Target):
+        function, numbers = which.function(load_module(which.path)), scalars(job)
+        return lambda tensors: function(**tensors, **numbers)
+    if which == "torch":
+        return reference(job)
+    if which == "cublaslt":
+        return _fused_activation(job)
+    # Every reference is the same code object, and dynamo stops recompiling one after a few.
+    torch.compiler.reset()
+    gc.collect()  # Old kernels must not be unloaded in the middle of a capture.
+    tuned = which == "max-autotune"
+    options: dict[str, Any] = {
+        "max_autotune": tuned,
+        "coordinate_descent_tuning": tuned,
+        "autotune_local_cache": False,  # It would keep what a worker timed on a crowded GPU.
+    }
+    return torch.compile(reference(job), fullgraph=True, dynamic=False, options=options)
+
+
+def step(function: Function, tensors: Tensors, grad: Tensor | None) -> Tensors:
+    """The result and, given its gradient, that of each input."""
+    if grad is None:
+        return {RESULT: function(tensors)}
+    # New leaves, since autograd ties a leaf to the stream that first used it.
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
+    result = function(leaves)
+    grads = torch.autograd.grad(result, list(leaves.values()), grad, materialize_grads=True)
+    return {RESULT: result.detach(), **dict(zip(leaves, grads, strict=True))}
+
+
+@contextmanager
+def matmul_precision(job: Job) -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision == "tf32"
+    matmul.allow_tf32 = job.tf32  # The older setter keeps both of torch's getters working.
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
+
+
+def _fused_activation(job: Job) -> Function:
+    op, use_gelu = job.spec.op, job.spec.activation == "gelu_tanh"
+
+    def fused(tensors: Tensors) -> Tensor:
+        a, b = (tensors[name] for name in op.operands)
+        bias = tensors[str(op.bias)]
+        return torch._addmm_activation(bias, a, b.mT if op.weighted else b, use_gelu=use_gelu)
+
+    return fused

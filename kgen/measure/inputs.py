@@ -1,0 +1,109 @@
+"""The tensors that a job's function takes."""
+
+import zlib
+from dataclasses import dataclass
+from math import ceil, prod
+
+import torch
+from torch import Tensor
+
+from kgen.cases.jobs import Job
+from kgen.spec.variant import DTYPES
+
+Tensors = dict[str, Tensor]  # By the names that the public function gives them.
+
+SCALAR = 1.5  # The value of each `--input NAME:scalar`.
+ROTATION_BYTES = 150_000_000  # Three times an H100's L2.
+MAX_SETS = 64
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    axes: str  # A letter for each dimension: b, m, n, k, or 1 where it broadcasts.
+    transposed: bool = False
+
+
+def result_axes(job: Job) -> str:
+    return "bmn" if job.spec.op.batched else "mn"
+
+
+def operands(job: Job) -> list[Operand]:
+    op, epilogue, layout = job.spec.op, job.spec.epilogue, job.case.layout or "NN"
+    batch = "b" if op.batched else ""
+    forms = {"row": "m1", "column": "n", "full": result_axes(job)}
+    first, *seconds = op.operands
+    found = [Operand(first, batch + ("mk" if op.product else "mn"), layout[0] == "T")]
+    if op.weighted:
+        found += [Operand(name, "nk", layout[1] == "N") for name in seconds]
+    else:
+        found += [Operand(name, batch + "kn", layout[1] == "T") for name in seconds]
+    if op.bias and job.case.bias in forms:
+        found.append(Operand(op.bias, forms[job.case.bias]))
+    if epilogue and not op.gated:
+        if op.expression:
+            forms["row"] = "m"  # mul_relu takes a plain vector.
+        found += [Operand(i.name, forms[i.form]) for i in epilogue.inputs if i.form in forms]
+    return found
+
+
+def scalars(job: Job) -> dict[str, float]:
+    inputs = job.spec.epilogue.inputs if job.spec.epilogue else ()
+    return {each.name: SCALAR for each in inputs if each.form == "scalar"}
+
+
+def shape_of(job: Job, axes: str) -> list[int]:
+    case = job.case
+    sizes = {"b": case.batch, "m": case.m, "n": case.n, "k": case.k}
+    return [sizes.get(axis) or 1 for axis in axes]
+
+
+def dtype_of(job: Job) -> torch.dtype:
+    return getattr(torch, DTYPES[str(job.case.dtype)])
+
+
+def input_bytes(job: Job) -> int:
+    return sum(prod(shape_of(job, each.axes)) for each in operands(job)) * dtype_of(job).itemsize
+
+
+def moved_bytes(job: Job) -> int:
+    """The least traffic: each tensor once, and with backward each gradient once too."""
+    forward = input_bytes(job) + prod(shape_of(job, result_axes(job))) * dtype_of(job).itemsize
+    return forward * (2 if job.backward else 1)
+
+
+def flops(job: Job) -> int:
+    products = (len(job.spec.op.operands) - 1) * (3 if job.backward else 1)
+    return 2 * prod(shape_of(job, "bmnk")) * products
+
+
+def make_inputs(job: Job, seed: int | None = 0) -> Tensors:
+    """Random normal, or uninitialised for a seed of None."""
+    return {each.name: _make(job, each, seed) for each in operands(job)}
+
+
+def make_grad(job: Job, seed: int | None = 0) -> Tensor | None:
+    """The gradient of the result, for a job with backward."""
+    return _make(job, Operand("grad", result_axes(job)), seed) if job.backward else None
+
+
+def make_sets(job: Job) -> list[tuple[Tensors, Tensor | None]]:
+    """Enough inputs and gradients that a call finds none of them left in L2."""
+    count = min(MAX_SETS, ceil(ROTATION_BYTES / input_bytes(job)))
+    return [(make_inputs(job, seed), make_grad(job, seed)) for seed in range(count)]
+
+
+def _make(job: Job, operand: Operand, seed: int | None) -> Tensor:
+    shape = shape_of(job, operand.axes)
+    if operand.transposed:
+        shape[-2:] = shape[-1], shape[-2]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tensor = torch.empty(shape, dtype=dtype_of(job), device=device)
+    if seed is not None:
+        # Not torch's own generator, which a failed capture leaves unusable.
+        generator = torch.Generator(device).manual_seed(zlib.crc32(operand.name.encode(), seed))
+        # A product near 1 stays in fp16's range, and hides neither a bias nor an activation.
+        is_second_factor = {"k", "n"} <= set(operand.axes)
+        std = (job.case.k or 1) ** -0.5 if is_second_factor else 1
+        tensor.normal_(std=std, generator=generator)
+    return tensor.mT if operand.transposed else tensor

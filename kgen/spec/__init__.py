@@ -1,0 +1,1 @@
+"""What can be emitted: ops, flags, names and stored tuning."""

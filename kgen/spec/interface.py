@@ -1,0 +1,129 @@
+"""A module's public function, as its code, its docstring and the command line describe it."""
+
+from typing import NamedTuple
+
+from kgen.spec.variant import BIAS_SHAPES, DTYPES, Spec
+
+
+class Parameter(NamedTuple):
+    name: str
+    annotation: str
+    default: str | None = None
+    shape: str | None = None
+    keyword_only: bool = False
+
+
+def parameters(spec: Spec) -> list[Parameter]:
+    op = spec.op
+    shapes = zip(op.operands, _operand_shapes(spec), strict=True)
+    found = [Parameter(name, "Tensor", shape=shape) for name, shape in shapes]
+    if op.bias and op.weighted:
+        found.append(Parameter(op.bias, "Tensor | None", "None", "(N,)"))
+    elif op.bias and spec.bias:
+        found.insert(0, Parameter(op.bias, "Tensor", shape=_form_shape(spec, spec.bias)))
+    if op.product and not op.gated:
+        found.append(Parameter("out_dtype", "torch.dtype | None", "None", None, op.weighted))
+    found += _input_parameters(spec)
+    if op.scaled:
+        found += [Parameter(name, "float", "1", keyword_only=True) for name in ("beta", "alpha")]
+    if op.product and not op.weighted:
+        found.append(Parameter("out", "Tensor | None", "None", keyword_only=True))
+    return found
+
+
+def signature(spec: Spec) -> str:
+    return f"{spec.function}({declare(parameters(spec), annotated=False)})"
+
+
+def declare(found: list[Parameter], annotated: bool = True) -> str:
+    def one(p: Parameter) -> str:
+        name = f"{p.name}: {p.annotation}" if annotated else p.name
+        return f"{name}={p.default}" if p.default else name
+
+    keywords = [one(p) for p in found if p.keyword_only]
+    positional = [one(p) for p in found if not p.keyword_only]
+    return ", ".join(positional + ["*"] * bool(keywords) + keywords)
+
+
+def passed(found: list[Parameter]) -> list[str]:
+    """The arguments of a call that passes each parameter on."""
+    return [f"{p.name}={p.name}" if p.keyword_only else p.name for p in found]
+
+
+def example(spec: Spec) -> str:
+    required = [p for p in parameters(spec) if p.shape or p.default is None]
+    return f"{spec.function}({', '.join(passed(required))})"
+
+
+def shapes(spec: Spec) -> dict[str, str]:
+    """The shape of each tensor argument, and of the result."""
+    found = {p.name: p.shape for p in parameters(spec) if p.shape}
+    return found | {"the result": _form_shape(spec, "full")}
+
+
+def usage(spec: Spec) -> str:
+    described = ", ".join(f"{name} is {shape}" for name, shape in shapes(spec).items())
+    return f"{example(spec)}, where {described}"
+
+
+def formula(spec: Spec) -> str:
+    op = spec.op
+    if op.expression:
+        return op.equals
+    if not op.product:
+        return str(spec.expression)
+    x = f"{op.operands[0]} @ {op.operands[1]}"
+    if op.weighted:
+        x = f"{x}.T + bias"
+    elif op.scaled:
+        x = f"beta * input + alpha * ({x})"
+    if spec.activation:
+        return f"{spec.activation}({x})"
+    return f"{spec.expression}, where x = {x}," if spec.expression else x
+
+
+def summary(spec: Spec) -> str:
+    if spec.epilogue:
+        return f"{formula(spec).rstrip(',')}."
+    return f"{formula(spec)}, as {spec.op.equals} computes it."
+
+
+def dtype_names(spec: Spec) -> str:
+    *others, last = (DTYPES[dtype] for dtype in spec.dtypes)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def exports_backward(spec: Spec) -> bool:
+    plain = not (spec.activation or spec.expression or spec.op.weighted)
+    return spec.backward and plain
+
+
+def _operand_shapes(spec: Spec) -> list[str]:
+    op = spec.op
+    if op.weighted:
+        return ["(..., K)"] + ["(N, K)"] * (len(op.operands) - 1)
+    if not op.product:
+        return [_form_shape(spec, "full")]
+    return ["(B, M, K)", "(B, K, N)"] if op.batched else ["(M, K)", "(K, N)"]
+
+
+def _input_parameters(spec: Spec) -> list[Parameter]:
+    if spec.epilogue is None or spec.op.gated:
+        return []
+    if spec.op.expression:
+        return [Parameter(item.name, "Tensor", shape="(M,)") for item in spec.epilogue.inputs]
+    return [
+        Parameter(item.name, "float", keyword_only=True)
+        if item.form == "scalar"
+        else Parameter(item.name, "Tensor", None, _form_shape(spec, item.form), True)
+        for item in spec.epilogue.inputs
+    ]
+
+
+def _form_shape(spec: Spec, form: str) -> str:
+    op = spec.op
+    if form == "any":
+        return " or ".join(_form_shape(spec, each) for each in BIAS_SHAPES)
+    if op.weighted or not (op.product or op.expression):
+        return BIAS_SHAPES[form].replace("M", "...")
+    return BIAS_SHAPES[form].replace("M", "B, M" if op.batched else "M")

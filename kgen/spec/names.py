@@ -1,0 +1,97 @@
+"""Which names a user may give to a module, its function and its inputs."""
+
+import ast
+import builtins
+import keyword
+import re
+import sys
+from collections.abc import Iterator
+
+from kgen.errors import UsageError
+from kgen.spec.interface import parameters
+from kgen.spec.variant import Spec
+
+MAX_NAME_LENGTH = 64
+SHIM_SUFFIX = "_precompile"
+TAKEN_MODULES = sys.stdlib_module_names | {"kgen", "numpy", "torch", "triton"}
+
+
+def check_module_name(name: str) -> None:
+    if len(name) > MAX_NAME_LENGTH:
+        raise UsageError(f"--name has {len(name)} characters; use at most {MAX_NAME_LENGTH}.")
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise UsageError(
+            f"--name {name!r} must be a Python identifier: an ASCII letter, then letters, digits "
+            "or underscores, such as fast_mm. It takes no `.py`, and the folder goes in -o."
+        )
+    if name in TAKEN_MODULES:
+        raise _taken(name, f"{name}.py would hide the module `{name}`")
+    if name.endswith(SHIM_SUFFIX):
+        raise _taken(name, f"names that end in {SHIM_SUFFIX} are kept for shims")
+
+
+def check_public_names(spec: Spec) -> None:
+    for name in _chosen_names(spec):
+        if keyword.iskeyword(name):
+            raise _clash(spec, name, "is a Python keyword")
+        if hasattr(builtins, name):
+            raise _clash(spec, name, "would hide Python's builtin")
+    arguments = [parameter.name for parameter in parameters(spec)]
+    names = [spec.function, *arguments, *(["self"] if spec.layer else [])]
+    for name in (item.partition(":")[0] for item in spec.inputs):
+        if names.count(name) > 1:
+            owner = "the function" if name == spec.function else f"an argument of {spec.op.name}"
+            raise UsageError(f"--input {name}: that is the name of {owner}. Rename the input.")
+
+
+def check_rendered_names(spec: Spec, module: str, shim: str) -> None:
+    """Reads the rendered code, so that no list of names has to follow the templates."""
+    for name in _chosen_names(spec):
+        in_module, in_shim = ast.parse(module), ast.parse(shim)
+        if list(_bound_names(in_module)).count(name) > 1 or _is_hidden(in_module, name):
+            raise _clash(spec, name, "is already used in the module")
+        if name in _bound_names(in_shim):
+            raise _clash(spec, name, "is already used in the precompile shim")
+
+
+def _chosen_names(spec: Spec) -> list[str]:
+    return list(filter(None, (spec.function, spec.layer))) if spec.custom_name else []
+
+
+def _bound_names(scope: ast.AST) -> Iterator[str]:
+    """Each name that a scope binds, once for each binding."""
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name.partition(".")[0]
+        elif isinstance(node, ast.arg):
+            yield node.arg
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif not isinstance(node, ast.Lambda | ast.comprehension):
+            yield from _bound_names(node)
+
+
+def _is_hidden(module: ast.Module, name: str) -> bool:
+    """Whether the function itself, or one that calls it, has a variable of the same name."""
+    return any(
+        function.name == name or name in _called_names(function)
+        for function in ast.walk(module)
+        if isinstance(function, ast.FunctionDef) and name in _bound_names(function)
+    )
+
+
+def _called_names(scope: ast.AST) -> set[str]:
+    called = (node.func for node in ast.walk(scope) if isinstance(node, ast.Call))
+    return {function.id for function in called if isinstance(function, ast.Name)}
+
+
+def _clash(spec: Spec, name: str, reason: str) -> UsageError:
+    subject = f"`{name}`" if name == spec.function else f"its layer `{name}`"
+    return _taken(spec.function, f"{subject} {reason}")
+
+
+def _taken(name: str, reason: str) -> UsageError:
+    example = f"fused_{name.removesuffix(SHIM_SUFFIX)}"
+    return UsageError(f"--name {name}: {reason}. Choose another name, such as {example}.")

@@ -1,0 +1,62 @@
+"""One variant of a module. Its name, its header and its code all follow from it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from kgen.epilogue import Epilogue, derive_epilogue
+from kgen.spec.ops import Op
+from kgen.spec.tuning import Entry
+
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+BIAS_SHAPES = {"row": "(M, 1)", "column": "(N,)", "full": "(M, N)"}
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+
+
+@dataclass(frozen=True)
+class Spec:
+    op: Op
+    bias: str | None = None  # A key of BIAS_SHAPES or "any"; None where the op has no bias.
+    dtype: str = "bf16"  # A key of DTYPES, or "any".
+    activation: str | None = None
+    backward: bool = True
+    batch_invariant: bool = False
+    expression: str | None = None
+    inputs: tuple[str, ...] = ()  # Each is NAME:FORM.
+    custom_name: str | None = None
+    tuning: tuple[Entry, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """The file's name, without `.py`."""
+        bias = self.bias if self.op.scaled else None
+        parts = (self.op.name, bias, self.activation, self.dtype)
+        return self.custom_name or "_".join(p for p in parts if p not in (None, "any"))
+
+    @property
+    def function(self) -> str:
+        return self.custom_name or "_".join(filter(None, (self.op.name, self.activation)))
+
+    @property
+    def layer(self) -> str | None:
+        """The name of the nn.Module, for the op that has one."""
+        if not (self.op.weighted and self.op.bias):
+            return None
+        name = "".join(word[:1].upper() + word[1:] for word in self.function.split("_"))
+        return f"{name}Layer" if name == self.function else name
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return tuple(DTYPES) if self.dtype == "any" else (self.dtype,)
+
+    @property
+    def loads_full(self) -> bool:
+        """A tile's end may read a value for each of its own."""
+        inputs = self.epilogue.inputs if self.epilogue else ()
+        return bool(self.bias) or any(item.form == "full" for item in inputs)
+
+    @cached_property
+    def epilogue(self) -> Epilogue | None:
+        if self.activation:
+            return derive_epilogue(f"{self.activation}(x)", ())
+        expression = self.op.expression or self.expression
+        return derive_epilogue(expression, self.op.inputs or self.inputs) if expression else None
