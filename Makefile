@@ -9,7 +9,7 @@ SETUP := build/path/kgen_templates
 export PYTHONPATH := $(CURDIR):$(CURDIR)/build/path$(if $(PYTHONPATH),:$(PYTHONPATH))
 endif
 
-.PHONY: demo example test test-gpu test-newest-triton lint generate bench
+.PHONY: demo example test test-all test-gpu test-newest-triton lint generate bench
 
 demo: $(SETUP)
 	$(PYTHON) examples/demo.py
@@ -18,6 +18,9 @@ example: $(SETUP)
 	$(PYTHON) examples/gpt2.py $(ARGS)
 
 test: $(SETUP)
+	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-all: $(SETUP)
 	$(PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-gpu: $(SETUP)
@@ -34,7 +37,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint; lint()' --no-cache
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint; lint()' --no-cache --no-logo
 	$(PYTHON) -m ruff check --isolated generated
 	$(PYTHON) -m black --check --quiet --diff generated
 

@@ -50,6 +50,17 @@ SPEC_PARAMETERS: list[click.Parameter] = [
         multiple=True,
         help="An input of EXPR: row (M, 1), column (N,), full (M, N) or scalar. Repeatable.",
     ),
+    click.Option(
+        ["--cpu"],
+        metavar="torch",
+        help="Run CPU tensors through plain torch ops. Without it they are refused.",
+    ),
+    click.Option(
+        ["--shared"],
+        is_flag=True,
+        help="Keep what modules have in common in _kgen_runtime.py and _kgen_precompile.py.",
+    ),
+    click.Option(["--shim/--no-shim"], default=True, help="Write the precompile shim (default)."),
     click.Option(["--name"], metavar="NAME", help="The name of the file and of its function."),
 ]
 
@@ -78,6 +89,9 @@ def make_spec(
     expression: str | None = None,
     inputs: Sequence[str] = (),
     name: str | None = None,
+    cpu: str | None = None,
+    shared: bool = False,
+    shim: bool = True,
 ) -> Spec:
     """Validates the flags. Every spelling of one variant gives the same Spec."""
     chosen = OPS[_choose("OP", op, OPS)]
@@ -102,6 +116,9 @@ def make_spec(
         backward=backward,
         batch_invariant=batch_invariant,
         custom_name=name,
+        cpu=None if cpu is None else _choose("--cpu", cpu, ["torch"]),
+        shared=shared,
+        shim=shim,
     )
     if expression is not None:
         epilogue = derive_epilogue(expression, tuple(inputs))
@@ -144,6 +161,12 @@ def canonical_command(spec: Spec) -> str:
         words.append(f"--input {quoted}:{form}")
     if spec.custom_name:
         words.append(f"--name {spec.custom_name}")
+    if spec.cpu:
+        words.append(f"--cpu {spec.cpu}")
+    if spec.shared:
+        words.append("--shared")
+    if not spec.shim:
+        words.append("--no-shim")
     return " ".join(words)
 
 

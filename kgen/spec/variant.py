@@ -23,6 +23,9 @@ class Spec:
     expression: str | None = None
     inputs: tuple[str, ...] = ()  # Each is NAME:FORM.
     custom_name: str | None = None
+    cpu: str | None = None  # "torch", or None to refuse CPU tensors.
+    shared: bool = False
+    shim: bool = True
     tuning: tuple[Entry, ...] = ()
 
     @property
