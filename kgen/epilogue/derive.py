@@ -1,5 +1,6 @@
 """An epilogue: an expression's value and gradients, as lines of Triton."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,7 @@ from kgen.epilogue.graph import names_in
 from kgen.epilogue.inputs import Input, parse_inputs
 from kgen.epilogue.parse import parse
 from kgen.epilogue.printing import Body, print_body
+from kgen.epilogue.torch_text import print_in_torch
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ class Epilogue:
     def gradients_approximate(self) -> bool:
         """Whether `_epilogue_gradients` takes FAST."""
         return self.gradients.approximates
+
+    def in_torch(self, names: Mapping[str, str]) -> str:
+        """One Python expression of torch ops, whose only global is `torch`.
+
+        `names` gives the text to print for x or an input: an identifier, or a primary such as
+        `y[:, None]`. Scalar inputs are Python floats there, and the others are tensors.
+        """
+        return print_in_torch(self.text, {i.name: i.form for i in self.inputs}, names)
 
 
 def derive_epilogue(text: str, inputs: tuple[str, ...]) -> Epilogue:

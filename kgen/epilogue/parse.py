@@ -14,7 +14,7 @@ from kgen.epilogue.inputs import RESERVED, Input, error_at
 from kgen.epilogue.language import MAX_CHARACTERS, MAX_DEPTH, MAX_OPERATIONS, SIGNATURES, UNARY
 from kgen.errors import UsageError
 
-_OPERATORS: dict[type, Callable[..., Any]] = {  # Each works on floats and on nodes.
+OPERATORS: dict[type, Callable[..., Any]] = {  # Each works on floats and on nodes.
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -102,9 +102,9 @@ class _Reader:
                 return self.constant(tree, float, value)
             case ast.Name():
                 return self.name(tree)
-            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+            case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
                 return self.arithmetic(tree, type(op), self.operands(tree, [operand], depth))
-            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+            case ast.BinOp(left, op, right) if type(op) in OPERATORS:
                 return self.arithmetic(tree, type(op), self.operands(tree, [left, right], depth))
             case ast.Call(func=ast.Name(id=function)):
                 return self.call(tree, function, depth)
@@ -144,8 +144,8 @@ class _Reader:
         if op is ast.Div and args[1] is number(0):
             raise self.error("This divides by zero. Use a divisor that is not 0.", tree)
         if all(arg.is_number for arg in args):
-            return self.constant(tree, _OPERATORS[op], *(arg.value for arg in args))
-        node: Node = _OPERATORS[op](*args)
+            return self.constant(tree, OPERATORS[op], *(arg.value for arg in args))
+        node: Node = OPERATORS[op](*args)
         return node
 
     def call(self, tree: ast.Call, function: str, depth: int) -> Node:
