@@ -13,7 +13,7 @@ _CHOICE, _COMPARISON, _BITWISE, _SUM, _PRODUCT, _SIGN, _ATOM = range(7)  # Pytho
 _INFIX = {"&": _BITWISE, "|": _BITWISE, "+": _SUM, "-": _SUM, "*": _PRODUCT, "/": _PRODUCT}
 _INFIX |= dict.fromkeys(COMPARISONS, _COMPARISON)
 
-# Any other function is the helper of its own name, in templates/functions.py.jinja.
+# Any other function is the helper of its own name, in templates/epilogue/functions/.
 _EXACT = {
     op: f"tl.{op}" for op in ("sigmoid", "log", "sqrt", "rsqrt", "abs", "where", "zeros_like")
 }

@@ -17,7 +17,7 @@ TEMPLATE = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
-).get_template("epilogue.py.jinja")
+).get_template("epilogue/epilogue.py.jinja")
 FORMS = {"y": "row", "skip": "full", "gate": "full", "cap": "scalar"}
 EVERYTHING = (
     "where(x != x, gelu(x) * y, maximum(gelu_tanh(y), silu(x))) + clamp(exp(x), y, cap) ** y"

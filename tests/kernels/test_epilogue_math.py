@@ -58,7 +58,7 @@ def _fast_tanh(x):
 
 
 def source(epilogue: Epilogue) -> str:
-    template = TEMPLATES.get_template("epilogue.py.jinja")
+    template = TEMPLATES.get_template("epilogue/epilogue.py.jinja")
     functions = template.render(epilogue=epilogue, spec=SimpleNamespace(backward=True))
     kernel = KERNEL.render(e=epilogue, size=SIZE)
     return f"import triton\nimport triton.language as tl\n{functions}\n{kernel}"
