@@ -4,6 +4,9 @@ import json
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 
+from kgen.codegen import identifiers
+from kgen.spec import interface
+
 _LINE_LENGTH = 88
 
 
@@ -43,8 +46,20 @@ def _constexprs(names: Iterable[str]) -> list[str]:
     return [f"{name}: tl.constexpr" for name in names]
 
 
+def _keywords(values: Mapping[str, object]) -> list[str]:
+    return [f"{name}={value!r}".replace("'", '"') for name, value in values.items()]
+
+
 FILTERS: dict[str, Callable[..., object]] = {
     "annotated": "{}: {}".format,
+    "assigned": "{0}={0}".format,
+    "call": lambda value, function: function(value),
+    "declared": interface.declare,
+    "keywords": _keywords,
+    "lookup": lambda name, names: names.get(name, name),
+    "names_in": identifiers.imported,
+    "passed": interface.passed,
+    "suffixed": "{}{}".format,
     "prefixed": "{1}{0}".format,
     "commas": ", ".join,
     "constexprs": _constexprs,

@@ -1,48 +1,79 @@
-"""From a Spec to the formatted text of its module and its shim."""
+"""From a Spec to the source of its files, before Black lays it out."""
 
 import functools
 import hashlib
-import io
-import tokenize
 from dataclasses import replace
 from typing import Any
 
-import black
 import jinja2
 
-from kgen.codegen import tuned_table
+from kgen.codegen import identifiers, tuned_table
 from kgen.codegen.backward import Backward
 from kgen.codegen.filters import FILTERS
+from kgen.codegen.formats import format_of
+from kgen.codegen.holdings import Holdings, holdings
 from kgen.codegen.variables import Side, Variables
 from kgen.spec import interface
 from kgen.spec.flags import canonical_command
 from kgen.spec.variant import BIAS_SHAPES, DTYPES, Spec
 
 _HASH_PLACE = "<<hash>>"
+_MODULE = "modules/module.py.jinja"
 
 
 def render_module(spec: Spec) -> str:
-    text = _render("module.py.jinja", spec, _name_inputs(spec))
-    code_hash = hashlib.sha256(text.encode()).hexdigest()[: len(_HASH_PLACE)]
-    return black.format_str(text.replace(_HASH_PLACE, code_hash), mode=black.Mode())
+    if not spec.shared:
+        return _hashed(_render(_MODULE, spec))
+    text = _render(_MODULE, spec, runtime_version=_hash(_runtime()))
+    return _hashed(identifiers.qualified(text, identifiers.defined(_runtime()), "_rt"))
+
+
+def render_runtime() -> str:
+    return _hashed(_runtime())
+
+
+def render_meaning(spec: Spec) -> str:
+    """The module's `_in_torch` alone. Its only global is `torch`."""
+    return _render("ops/in_torch.py.jinja", spec)
 
 
 def render_shim(spec: Spec) -> str:
-    text = _render("precompile.py.jinja", spec, _name_inputs(spec))
+    return '"""Shim."""\n'
+
+
+def render_precompile() -> str:
+    return '"""Shim."""\n'
+
+
+def formatted(text: str) -> str:
+    import black  # Slow to import, and only a file that is written or shown needs it.
+
     return black.format_str(text, mode=black.Mode())
 
 
+@functools.cache
+def _runtime() -> str:
+    return _environment().get_template("modules/runtime.py.jinja").render(holds=Holdings())
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[: len(_HASH_PLACE)]
+
+
+def _hashed(text: str) -> str:
+    return text.replace(_HASH_PLACE, _hash(text))
+
+
+@functools.lru_cache(256)
 def _name_inputs(spec: Spec) -> dict[str, Side]:
     """Each input keeps the user's name, unless the module has a use of its own for it."""
     if spec.epilogue is None or not spec.epilogue.inputs:
         return {}
     inputs = spec.epilogue.inputs
     stand_ins = {item.name: Side(f"_{i}", f"_{i}", item.form) for i, item in enumerate(inputs)}
-    draft = _render("module.py.jinja", spec, stand_ins, draft=True)
-    tokens = tokenize.generate_tokens(io.StringIO(draft).readline)
-    taken = {token.string for token in tokens if token.type == tokenize.NAME}
-    labels = {item.name for item in inputs}
-    sides = {}
+    # As one file, so that the runtime's names count too.
+    draft = _render(_MODULE, replace(spec, shared=False), stand_ins, draft=True)
+    taken, labels, sides = identifiers.used(draft), {item.name for item in inputs}, {}
     for item in inputs:
         name = item.name
         while _spellings(name) & (taken | labels - {item.name}):
@@ -57,25 +88,21 @@ def _spellings(name: str) -> set[str]:
     return {name, f"d_{name}", f"needs_{name}", f"{name}_block"}
 
 
-def _render(template: str, spec: Spec, sides: dict[str, Side], draft: bool = False) -> str:
-    variables = Variables(spec, sides)
+def _render(template: str, spec: Spec, sides: dict[str, Side] | None = None, **extra: Any) -> str:
+    back = Backward(Variables(spec, sides or _name_inputs(spec)))
     context: dict[str, Any] = {
         "spec": spec,
         "op": spec.op,
         "epilogue": spec.epilogue,
-        "v": variables,
-        "back": Backward(variables),
-        "draft": draft,
-        "code_hash": _HASH_PLACE,
-        "z": "z, " if spec.op.batched else "",
+        "v": back.v,
+        "back": back,
+        "holds": holdings(back),
+        "format": format_of(spec),
         "half": spec.dtype != "fp32",
-        "fp32": "fp32" in spec.dtypes,
-        "splits": spec.op.product and not spec.batch_invariant,
-        "tuned_rows": [tuned_table.written_row(spec, entry) for entry in spec.tuning],
-        "routes": any(entry.schedule.backend == "aten" for entry in spec.tuning),
+        "draft": False,
         "command_for": lambda **changes: canonical_command(replace(spec, **changes)),
     }
-    return _environment().get_template(template).render(context)
+    return _environment().get_template(template).render(context | extra)
 
 
 @functools.cache
@@ -84,10 +111,12 @@ def _environment() -> jinja2.Environment:
         loader=jinja2.PackageLoader("kgen_templates", ""),
         undefined=jinja2.StrictUndefined,
         optimized=False,  # A template is rendered once or twice, so that would not pay.
+        auto_reload=False,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(BIAS_SHAPES=BIAS_SHAPES, DTYPES=DTYPES, interface=interface)
+    environment.globals.update(BIAS_SHAPES=BIAS_SHAPES, DTYPES=DTYPES, code_hash=_HASH_PLACE)
+    environment.globals.update(interface=interface, tuned_row=tuned_table.row)
     environment.filters.update(FILTERS)
     return environment

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from kgen.spec.variant import BIAS_SHAPES, DTYPES, Spec
+from kgen.spec.variant import Spec
 
 
 class Side(NamedTuple):
@@ -15,8 +16,9 @@ class Side(NamedTuple):
     form: str
 
     @property
-    def renamed(self) -> bool:
-        return self.name != self.label
+    def block(self) -> str:
+        """What a kernel calls its part of it."""
+        return self.name if self.form == "scalar" else f"{self.name}_block"
 
 
 @dataclass(frozen=True)
@@ -29,17 +31,18 @@ class Variables:
         return [side for side in self.sides.values() if side.form != "scalar"]
 
     @property
+    def given_tensors(self) -> list[Side]:
+        """Those that the caller passes. A gate is the op's own."""
+        return [] if self.spec.op.gated else self.tensors
+
+    @property
     def scalars(self) -> list[Side]:
         return [side for side in self.sides.values() if side.form == "scalar"]
 
     @property
-    def bias_forms(self) -> list[str]:
-        """The forms that the module is fast for."""
-        return [form for form in BIAS_SHAPES if self.spec.bias in (form, "any")]
-
-    @property
     def bias_vectors(self) -> list[str]:
-        return [form for form in ("column", "row") if form in self.bias_forms]
+        """The forms of vector that the module is fast for."""
+        return [form for form in ("column", "row") if self.spec.bias in (form, "any")]
 
     @property
     def operands(self) -> list[str]:
@@ -66,50 +69,44 @@ class Variables:
     @property
     def modes(self) -> list[str]:
         """The constants that say how a kernel finishes a tile."""
-        fast = bool(self.spec.epilogue and self.spec.epilogue.approximates)
-        return ["BIAS"] * bool(self.spec.bias) + ["FUSED"] * self.switchable + ["FAST"] * fast
+        present = {"BIAS": self.spec.bias, "FUSED": self.switchable, "FAST": self.approximates}
+        return [mode for mode in present if present[mode]]
+
+    @property
+    def approximates(self) -> bool:
+        return bool(self.spec.epilogue and self.spec.epilogue.approximates)
 
     @property
     def checked(self) -> list[str]:
-        return self.operands + self.reads + ["out_dtype"] * self.has_out_dtype
-
-    @property
-    def given_out(self) -> bool:
-        """Some products write into a tensor that exists already."""
-        return self.has_out or self.spec.op.gated
-
-    @property
-    def has_out_dtype(self) -> bool:
-        return self.spec.op.product and not self.spec.op.gated
-
-    @property
-    def has_out(self) -> bool:
-        return self.spec.op.product and not self.spec.op.weighted
+        return self.tensor_parameters + ["out_dtype"] * self.spec.op.product
 
     @property
     def switchable(self) -> bool:
-        """Some of the module's products run without its epilogue."""
-        spec = self.spec
-        return bool(spec.epilogue and spec.op.product and (spec.backward or spec.op.gated))
+        """The op can run without its epilogue, as for a gradient's product."""
+        return bool(self.spec.epilogue and self.spec.op.product)
 
     @property
     def keeps_pre(self) -> bool:
         """The forward pass also writes the epilogue's x, for the backward pass."""
-        return self.spec.op.product and self.saved == "x"
+        spec = self.spec
+        saves_x = bool(spec.epilogue and spec.epilogue.saved == "x")
+        return saves_x and spec.backward and spec.op.product
 
     @property
-    def saved(self) -> str | None:
-        return self.spec.epilogue.saved if self.spec.epilogue and self.spec.backward else None
+    def splits(self) -> bool:
+        return not self.spec.batch_invariant
 
     @property
-    def dtypes(self) -> list[str]:
-        return [f"torch.{DTYPES[dtype]}" for dtype in self.spec.dtypes]
+    def routes(self) -> bool:
+        """A row of its tuning leaves a product to torch."""
+        return any(entry.schedule.backend == "aten" for entry in self.spec.tuning)
 
-    @property
+    @cached_property
     def parameters(self) -> dict[str, str]:
         """The arguments of the forward op, with their types in torch's schema."""
+        # DTensor's cache of rules sees a bool only if an int or a dtype comes before it.
         options = {
-            "out_dtype": ("ScalarType?", self.has_out_dtype),
+            "out_dtype": ("ScalarType?", self.spec.op.product),
             "fused": ("bool", self.switchable),
             "keep": ("bool", self.keeps_pre),
         }
@@ -121,16 +118,26 @@ class Variables:
         )
 
     @property
-    def plan_options(self) -> dict[str, str]:
-        """What a plan depends on besides tensors, and how a call finds each."""
-        options = {"reads_bias": "beta != 0"} if self.spec.op.scaled else {}
-        names = [name for name in ("out_dtype", "fused", "keep") if name in self.parameters]
-        return options | {name: name for name in names + ["tf32"] * ("fp32" in self.spec.dtypes)}
+    def tensor_parameters(self) -> list[str]:
+        return self.operands + self.reads
 
     @property
-    def loads_full(self) -> bool:
-        """A tile's end may read a value for each of its own."""
-        return bool(self.spec.bias) or any(side.form == "full" for side in self.tensors)
+    def other_parameters(self) -> list[str]:
+        return list(self.parameters)[len(self.tensor_parameters) :]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The public function's name for each of the op's arguments, where it has its own."""
+        op = self.spec.op
+        named = dict(zip(self.operands, op.operands, strict=False))
+        named |= {"bias": op.bias} if op.bias else {}
+        return named | {side.name: side.label for side in self.sides.values()}
+
+    @property
+    def plan_options(self) -> list[str]:
+        """What a product's plan depends on besides tensors."""
+        own = [name for name in self.other_parameters if name not in self.numbers]
+        return ["reads_bias"] * self.spec.op.scaled + own + ["tf32"] * ("fp32" in self.spec.dtypes)
 
     def owners(self, keys: list[str]) -> list[str]:
         """The op's tensors whose gradients need those of these names in the expression."""
@@ -142,19 +149,3 @@ class Variables:
         """The names in the expression whose gradients read `key`."""
         reads = self.spec.epilogue.reads if self.spec.epilogue else {}
         return [name for name in reads if key in reads[name]]
-
-    def user_call(self) -> str:
-        """Arguments for the forward op, as the public function passes them."""
-        floats = {name: f"_number({name})" for name in self.numbers}
-        keep = f"_may_train({', '.join(self.owners(self.readers('x')))})"
-        return self.forward_call(fused="True", keep=keep, **floats)
-
-    def forward_call(self, **values: str) -> str:
-        """Arguments for the forward op: each variable of its own name, but for `values`."""
-        return ", ".join(values.get(name, name) for name in self.parameters)
-
-    def plain_call(self, a: str, b: str) -> str:
-        """Arguments for the forward op to compute alpha * (a @ b) and nothing else."""
-        absent = dict.fromkeys([*self.reads, "out_dtype"], "None")
-        zeros = {name: "0.0" for name in self.numbers if name != "alpha"}
-        return self.forward_call(a=a, b=b, fused="False", keep="False", **absent, **zeros)

@@ -15,8 +15,7 @@ class Parameter(NamedTuple):
 
 def parameters(spec: Spec) -> list[Parameter]:
     op = spec.op
-    shapes = zip(op.operands, _operand_shapes(spec), strict=True)
-    found = [Parameter(name, "Tensor", shape=shape) for name, shape in shapes]
+    found = [Parameter(name, "Tensor", shape=_shape(axes)) for name, axes in op.tensors]
     if op.bias and op.weighted:
         found.append(Parameter(op.bias, "Tensor | None", "None", "(N,)"))
     elif op.bias and spec.bias:
@@ -50,9 +49,9 @@ def passed(found: list[Parameter]) -> list[str]:
     return [f"{p.name}={p.name}" if p.keyword_only else p.name for p in found]
 
 
-def example(spec: Spec) -> str:
-    required = [p for p in parameters(spec) if p.shape or p.default is None]
-    return f"{spec.function}({', '.join(passed(required))})"
+def required(spec: Spec) -> list[Parameter]:
+    """What a first call passes."""
+    return [p for p in parameters(spec) if p.shape or p.default is None]
 
 
 def shapes(spec: Spec) -> dict[str, str]:
@@ -63,7 +62,7 @@ def shapes(spec: Spec) -> dict[str, str]:
 
 def usage(spec: Spec) -> str:
     described = ", ".join(f"{name} is {shape}" for name, shape in shapes(spec).items())
-    return f"{example(spec)}, where {described}"
+    return f"{spec.function}({', '.join(passed(required(spec)))}), where {described}"
 
 
 def formula(spec: Spec) -> str:
@@ -98,13 +97,14 @@ def exports_backward(spec: Spec) -> bool:
     return spec.backward and plain
 
 
-def _operand_shapes(spec: Spec) -> list[str]:
-    op = spec.op
-    if op.weighted:
-        return ["(..., K)"] + ["(N, K)"] * (len(op.operands) - 1)
-    if not op.product:
-        return [_form_shape(spec, "full")]
-    return ["(B, M, K)", "(B, K, N)"] if op.batched else ["(M, K)", "(K, N)"]
+def exports(spec: Spec) -> list[str]:
+    names = ["PRODUCT_OPS" * spec.op.product, spec.layer, spec.function]
+    names.append(f"{spec.function}_backward" * exports_backward(spec))
+    return [name for name in names if name]
+
+
+def _shape(axes: str) -> str:
+    return f"({', '.join(axes).replace('*', '...')})"
 
 
 def _input_parameters(spec: Spec) -> list[Parameter]:
@@ -121,9 +121,7 @@ def _input_parameters(spec: Spec) -> list[Parameter]:
 
 
 def _form_shape(spec: Spec, form: str) -> str:
-    op = spec.op
     if form == "any":
         return " or ".join(_form_shape(spec, each) for each in BIAS_SHAPES)
-    if op.weighted or not (op.product or op.expression):
-        return BIAS_SHAPES[form].replace("M", "...")
-    return BIAS_SHAPES[form].replace("M", "B, M" if op.batched else "M")
+    rows = _shape(spec.op.result[:-1]).strip("()")
+    return BIAS_SHAPES[form].replace("M", rows)

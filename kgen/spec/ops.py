@@ -1,19 +1,61 @@
-"""The ops that kgen emits, described by the properties that the templates branch on."""
+"""The ops that kgen emits. A new one is a row here, and a folder in templates/ops/."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Operand(NamedTuple):
+    name: str  # The public function's.
+    axes: str  # B, M, N and K, or * for any leading dimensions.
 
 
 @dataclass(frozen=True)
 class Op:
     name: str
+    family: str  # Its folder in templates/ops/.
     equals: str
-    operands: tuple[str, ...]  # The public function's names for them, without the bias.
+    tensors: tuple[Operand, ...]  # Without the bias and the epilogue's inputs.
+    result: str  # Its axes.
     bias: str | None = None  # The public function's name for it.
-    product: bool = True
-    batched: bool = False
-    weighted: bool = False  # Takes (..., K) and weights of (N, K), as nn.Linear does.
     expression: str | None = None  # An epilogue that is part of the op,
     inputs: tuple[str, ...] = ()  # and its inputs, as NAME:FORM.
+    runtime: str = ""  # A part of the runtime that only its family needs.
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return tuple(operand.name for operand in self.tensors)
+
+    @property
+    def last_axes(self) -> tuple[str, ...]:
+        """The axes of each operand that do not simply follow the result's."""
+        return tuple(operand.axes.lstrip("*B") for operand in self.tensors)
+
+    @property
+    def product(self) -> bool:
+        return "K" in self.tensors[0].axes
+
+    @property
+    def kind(self) -> str:
+        """Its template in templates/modules/."""
+        return "product" if self.product else "pointwise"
+
+    @property
+    def batched(self) -> bool:
+        return "B" in self.result
+
+    @property
+    def indexing(self) -> str:
+        """Its template in templates/indexing/."""
+        return "batched" if self.batched else "plain"
+
+    @property
+    def any_rank(self) -> bool:
+        return "*" in self.result
+
+    @property
+    def weighted(self) -> bool:
+        """Its second operand is (N, K), as nn.Linear's weight is."""
+        return self.tensors[-1].axes == "NK"
 
     @property
     def scaled(self) -> bool:
@@ -23,37 +65,56 @@ class Op:
     @property
     def gated(self) -> bool:
         """Its epilogue reads the result of a first product."""
-        return self.product and self.expression is not None
+        return len(self.tensors) > 2
 
     @property
     def layout(self) -> str:
         return "NT" if self.weighted else "NN"
 
 
+def _tensors(**axes: str) -> tuple[Operand, ...]:
+    return tuple(Operand(*item) for item in axes.items())
+
+
+def _matmul(name: str, result: str, bias: str | None, **axes: str) -> Op:
+    tensors = _tensors(**axes)
+    return Op(name, "matmul", f"torch.{name}", tensors, result, bias, runtime="runtime/out")
+
+
 OPS = {
     op.name: op
     for op in (
-        Op("mm", "torch.mm", ("input", "mat2")),
-        Op("addmm", "torch.addmm", ("mat1", "mat2"), bias="input"),
-        Op("bmm", "torch.bmm", ("input", "mat2"), batched=True),
-        Op("baddbmm", "torch.baddbmm", ("batch1", "batch2"), bias="input", batched=True),
-        Op("linear", "F.linear", ("input", "weight"), bias="bias", weighted=True),
+        _matmul("mm", "MN", None, input="MK", mat2="KN"),
+        _matmul("addmm", "MN", "input", mat1="MK", mat2="KN"),
+        _matmul("bmm", "BMN", None, input="BMK", mat2="BKN"),
+        _matmul("baddbmm", "BMN", "input", batch1="BMK", batch2="BKN"),
+        Op(
+            "linear",
+            "linear",
+            "F.linear",
+            _tensors(input="*K", weight="NK"),
+            "*N",
+            bias="bias",
+            runtime="runtime/layer",
+        ),
         Op(
             "swiglu",
+            "swiglu",
             "silu(F.linear(input, gate_weight)) * F.linear(input, up_weight)",
-            ("input", "gate_weight", "up_weight"),
-            weighted=True,
+            _tensors(input="*K", gate_weight="NK", up_weight="NK"),
+            "*N",
             expression="silu(gate) * x",
             inputs=("gate:full",),
         ),
         Op(
             "mul_relu",
+            "mul_relu",
             "relu(x * y[:, None])",
-            ("x",),
-            product=False,
+            _tensors(x="MN"),
+            "MN",
             expression="relu(x * y)",
             inputs=("y:row",),
         ),
-        Op("pointwise", "its --epilogue", ("x",), product=False),
+        Op("pointwise", "pointwise", "its --epilogue", _tensors(x="*N"), "*N"),
     )
 }

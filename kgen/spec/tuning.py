@@ -11,7 +11,9 @@ MAX_SIZE = 2**31
 BACKENDS = ("triton", "aten")
 MATHS = ("half", "tf32", "planes", "ieee")
 BLOCK_SIZES = (16, 32, 64, 128, 256)
-TILE_HEIGHTS = tuple(sorted(parts * rows for parts in (1, 3, 5) for rows in BLOCK_SIZES))
+# One side of a tile is cut into equal blocks, and the other into one or two.
+TILE_HEIGHTS = tuple(sorted(parts * rows for parts in (1, 3, 5, 7) for rows in BLOCK_SIZES))
+TILE_WIDTHS = tuple(sorted({a + b for a in BLOCK_SIZES for b in (0, *BLOCK_SIZES) if b < a}))
 
 
 @dataclass(frozen=True, order=True)
@@ -57,21 +59,32 @@ class Tile:
     per_sm: int
     tma: bool
     persistent: bool
+    swap: bool = False  # It is computed as its transpose.
 
     def __post_init__(self) -> None:
-        _among("a tile's m", self.m, TILE_HEIGHTS)
-        _among("a tile's n", self.n, BLOCK_SIZES[1:])
+        _among("a tile's m", self.m, TILE_WIDTHS if self.swap else TILE_HEIGHTS)
+        _among("a tile's n", self.n, TILE_HEIGHTS if self.swap else TILE_WIDTHS)
         _among("a tile's k", self.k, BLOCK_SIZES)
         _among("warps", self.warps, (1, 2, 4, 8, 16))
         _between("stages", self.stages, 2, 16)
         _between("per_sm", self.per_sm, 1, 32)
         _require(
-            not self.persistent or (self.tma and self.m in BLOCK_SIZES),
-            "a persistent tile needs tma=yes and an m that is a power of two",
+            not self.persistent or (self.tma and self.is_one_block),
+            "a persistent tile needs tma=yes, and an m and n that are powers of two",
         )
 
+    @property
+    def is_one_block(self) -> bool:
+        return self.m in BLOCK_SIZES and self.n in BLOCK_SIZES
+
     def suits(self, math: str) -> bool:
-        return math != "planes" or (self.m in BLOCK_SIZES and self.k == 32 and not self.persistent)
+        plain = self.is_one_block and not (self.persistent or self.swap)
+        return math != "planes" or (plain and self.k == 32)
+
+
+def swaps_by_default(m: int, n: int, math: str) -> bool:
+    """For a line without the word `swap`: wgmma takes rows by 64s."""
+    return m % 64 != 0 and n >= 64 and math != "planes"
 
 
 @dataclass(frozen=True)
@@ -84,10 +97,13 @@ class Schedule:
 
     def __post_init__(self) -> None:
         _between("slices", self.slices, 1, 2**16)
+        if self.tile and self.slices > 1:
+            _require(self.tile.n % 32 == 0, "slices need a tile whose n is a multiple of 32")
         if tail := self.tail:
             tile = self.tile or tail
             narrower = (tail.m, tail.tma) == (tile.m, tile.tma) and tail.n < tile.n
-            _require(narrower, "a tail needs the tile's m and tma, and a smaller n")
+            divides = narrower and tile.n % tail.n == 0
+            _require(divides, "a tail needs the tile's m and tma, and a smaller n that divides its")
             _require(self.slices == 1, "a tail cannot go with slices")
 
     @property
@@ -95,11 +111,14 @@ class Schedule:
         return "triton" if self.tile else "aten"
 
     def __str__(self) -> str:
+        return self.written("half")
+
+    def written(self, math: str) -> str:
         words: dict[str, object] = {"backend": self.backend}
         if self.tile:
-            words |= _tile_words("tile", "", self.tile) | {"slices": self.slices}
+            words |= _tile_words("tile", "", self.tile, math) | {"slices": self.slices}
         if self.tail:
-            words |= _tile_words("tail", "tail_", self.tail)
+            words |= _tile_words("tail", "tail_", self.tail, math)
         return _join(words)
 
 
@@ -119,8 +138,8 @@ class Entry:
         tiles = filter(None, (self.schedule.tile, self.schedule.tail))
         _require(
             all(tile.suits(self.product.math) for tile in tiles),
-            "math=planes needs a tile with a k of 32, an m that is a power of two, and "
-            "persistent=no",
+            "math=planes needs a tile with a k of 32, an m and n that are powers of two, "
+            "persistent=no and swap=no",
         )
 
     def __str__(self) -> str:
@@ -129,7 +148,7 @@ class Entry:
         words |= {"batch": p.batch} if p.batch else {}
         words |= {"m": f"{self.rows.start}-{self.rows.stop - 1}", "n": p.n, "k": p.k}
         words |= {"timed_m": p.m, "aligned": p.aligned, "staged": p.staged, "loads": p.loads}
-        return f"{_join(words)} {self.schedule}"
+        return f"{_join(words)} {self.schedule.written(p.math)}"
 
     @classmethod
     def parse(cls, text: str) -> "Entry":
@@ -152,8 +171,8 @@ class Entry:
         backend, schedule = words.take("backend"), BY_TORCH
         _among("backend", backend, BACKENDS)
         if backend == "triton":
-            tail = words.tile("tail", "tail_") if "tail" in words.left else None
-            schedule = Schedule(words.tile("tile", ""), words.number("slices"), tail)
+            tail = words.tile("tail", "tail_", product.math) if "tail" in words.left else None
+            schedule = Schedule(words.tile("tile", "", product.math), words.number("slices"), tail)
         _require(not words.left, f"it should have no {' or '.join(words.left)}")
         return cls(product, range(first, last + 1), schedule)
 
@@ -187,15 +206,18 @@ class _Words:
         _among(key, value, ("yes", "no"))
         return value == "yes"
 
-    def tile(self, key: str, prefix: str) -> Tile:
+    def tile(self, key: str, prefix: str, math: str) -> Tile:
         m, n, k = self.numbers(key, "128x256x64")
         warps, stages, per_sm = (self.number(prefix + x) for x in ("warps", "stages", "per_sm"))
         tma, persistent = self.flag(f"{prefix}tma"), self.flag(f"{prefix}persistent")
-        return Tile(m, n, k, warps, stages, per_sm, tma, persistent)
+        said = f"{prefix}swap" in self.left
+        swap = self.flag(f"{prefix}swap") if said else swaps_by_default(m, n, math)
+        return Tile(m, n, k, warps, stages, per_sm, tma, persistent, swap)
 
 
-def _tile_words(key: str, prefix: str, tile: Tile) -> dict[str, object]:
-    names = ("warps", "stages", "per_sm", "tma", "persistent")
+def _tile_words(key: str, prefix: str, tile: Tile, math: str) -> dict[str, object]:
+    names = ["warps", "stages", "per_sm", "tma", "persistent"]
+    names += ["swap"] * (tile.swap != swaps_by_default(tile.m, tile.n, math))
     return {key: f"{tile.m}x{tile.n}x{tile.k}"} | {prefix + x: getattr(tile, x) for x in names}
 
 

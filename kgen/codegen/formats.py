@@ -1,0 +1,22 @@
+"""How a module multiplies its dtypes. A new format is a row here, and a folder of templates."""
+
+from typing import NamedTuple
+
+from kgen.spec.variant import Spec
+
+
+class Format(NamedTuple):
+    folder: str  # With its kernels, its planning, and its two steps of `_plan`.
+    k_loop: str  # The Triton function that sums a tile,
+    operands: list[str]  # and the matrices that it reads.
+
+
+HALF = Format("formats/half", "_multiply", ["left", "right", "narrow"])
+FLOAT32 = Format("formats/float32", "_multiply_float32", [*HALF.operands, "raw_a", "raw_b"])
+
+# float32's K loop hands half precision on to the plain one, so it serves `any` too.
+FORMATS = {"bf16": HALF, "fp16": HALF, "fp32": FLOAT32, "any": FLOAT32}
+
+
+def format_of(spec: Spec) -> Format:
+    return FORMATS[spec.dtype]
