@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from kgen.codegen.variables import Side, Variables
+from kgen.codegen.variables import Side, Variables, equation
 
 
 class Target(NamedTuple):
@@ -112,8 +112,31 @@ class Backward:
             {"grad": "Tensor"}
             | {saved.name: "Tensor?" if saved.optional else "Tensor" for saved in self.saved}
             | dict.fromkeys(self.scalars, "float")
-            | {"dtype": "ScalarType", "wanted": "bool[]"}
+            # DTensor's cache of rules sees `wanted` only if a dtype comes before it.
+            | dict.fromkeys(["dtype"] * (self.chooses or "d_x" in self.names), "ScalarType")
+            | dict.fromkeys(["wanted"] * self.chooses, "bool[]")
         )
+
+    @property
+    def chooses(self) -> bool:
+        """The gradient kernel may run for only some of its targets."""
+        return len(self.targets) > 1
+
+    @property
+    def axes(self) -> str:
+        """The axes of the gradient op's tensors and results, for DTensor."""
+        full = self.v.spec.op.result
+        column = "B1N" if self.v.spec.op.batched else "N"
+        forms = {"full": full, "row": f"{full[:-1]}1", "column": column}
+        return equation([full] * (1 + len(self.saved)), [forms[x.form] for x in self.targets])
+
+    @property
+    def unpacked(self) -> list[str]:
+        """What `_save` calls each of the forward op's arguments: `_` if it has no use for it."""
+        v = self.v
+        read = v.operands + self.saved_names + self.scalars + ["fused"] * self.derives
+        read += ["bias"] * bool(v.bias_vectors) + ["alpha", "beta"] * v.spec.op.scaled
+        return [name if name in read else "_" for name in v.parameters]
 
     @property
     def may_widen(self) -> bool:

@@ -46,13 +46,28 @@ def _constexprs(names: Iterable[str]) -> list[str]:
     return [f"{name}: tl.constexpr" for name in names]
 
 
+def _by_name(names: Iterable[str]) -> str:
+    return "{" + ", ".join(f'"{name}": {name}' for name in names) + "}"
+
+
+def _signature(parameters: list[str], returns: str = "") -> str:
+    """What follows `def name(`. Black would give each parameter of a long one a line."""
+    listed, end = ", ".join(parameters), f") -> {returns}:" if returns else "):"
+    if len(listed) + 4 <= _LINE_LENGTH:
+        return listed + end
+    return f"\n    {_fill(parameters, 4)}\n{end}  # fmt: skip"
+
+
 def _keywords(values: Mapping[str, object]) -> list[str]:
     return [f"{name}={value!r}".replace("'", '"') for name, value in values.items()]
 
 
 FILTERS: dict[str, Callable[..., object]] = {
     "annotated": "{}: {}".format,
-    "assigned": "{0}={0}".format,
+    "assigned": lambda name, values={}: f"{name}={values.get(name, name)}",
+    "by_name": _by_name,
+    "signature": _signature,
+    "wrapped": lambda name, pattern: pattern.format(name),
     "call": lambda value, function: function(value),
     "declared": interface.declare,
     "keywords": _keywords,

@@ -6,7 +6,7 @@ from kgen.spec.variant import Spec
 
 
 class Format(NamedTuple):
-    folder: str  # With its kernels, its planning, and its two steps of `_plan`.
+    folder: str  # With its kernels, its planning, and its step of `_plan`.
     k_loop: str  # The Triton function that sums a tile,
     operands: list[str]  # and the matrices that it reads.
 

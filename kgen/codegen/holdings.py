@@ -7,26 +7,34 @@ from kgen.codegen.backward import Backward
 
 @dataclass(frozen=True)
 class Holdings:
-    products: bool = True
     batches: bool = True  # Matrices with a third dimension: a batch, or float32's planes.
     tf32: bool = True
     sums: bool = True  # Atomic sums, for a vector's gradient.
     pre: bool = True
     broadcasts: bool = True
     numbers: bool = True
-    jagged: bool = True
+    any_rank: bool = True
+    approximations: bool = True
+    invariance: bool = True
+    empties: bool = True  # An op has several results, of which some may be unwanted.
+    epilogues: bool = True
+    cpu: bool = True
 
 
 def holdings(back: Backward) -> Holdings:
     v, spec = back.v, back.v.spec
     float32_products = spec.op.product and "fp32" in spec.dtypes
     return Holdings(
-        products=spec.op.product,
         batches=spec.op.batched or float32_products,
         tf32=float32_products,
         sums=bool(back.sums),
         pre=v.keeps_pre,
         broadcasts=bool(spec.bias or v.given_tensors),
         numbers=bool(v.numbers),
-        jagged=spec.op.any_rank,
+        any_rank=spec.op.any_rank,
+        approximations=v.approximates or back.approximates,
+        invariance=spec.batch_invariant,
+        empties=v.keeps_pre or back.chooses,
+        epilogues=v.switchable,
+        cpu=bool(spec.cpu),
     )

@@ -13,8 +13,8 @@ def used(source: str) -> set[str]:
 
 
 def imported(source: str) -> set[str]:
-    """Those that an import could supply: a class, or the first of `a.b`."""
-    return set(re.findall(rf"{_TEXT}|(?<![\w.])([A-Z]\w+|[a-z_]+(?=\.[a-zA-Z_]))", source))
+    """Those that an import could supply: a class, or the first of `a.b` or `a[b]`."""
+    return set(re.findall(rf"{_TEXT}|(?<![\w.])([A-Z]\w+|[a-z_]+(?=\.[a-zA-Z_]|\[))", source))
 
 
 def defined(source: str) -> set[str]:

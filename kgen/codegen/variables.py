@@ -8,6 +8,11 @@ from typing import NamedTuple
 from kgen.spec.variant import Spec
 
 
+def equation(inputs: list[str], outputs: list[str]) -> str:
+    """Of any number of leading dimensions, the last four get names and so may be sharded."""
+    return " ".join([*inputs, "->", *outputs]).replace("*", "ABCM")
+
+
 class Side(NamedTuple):
     """An input of the epilogue."""
 
@@ -138,6 +143,18 @@ class Variables:
         """What a product's plan depends on besides tensors."""
         own = [name for name in self.other_parameters if name not in self.numbers]
         return ["reads_bias"] * self.spec.op.scaled + own + ["tf32"] * ("fp32" in self.spec.dtypes)
+
+    @property
+    def axes(self) -> str:
+        """The axes of the forward op's tensors and results, for DTensor."""
+        operands = [operand.axes for operand in self.spec.op.tensors[:2]]
+        result = self.spec.op.result
+        return equation(operands + [result] * len(self.reads), [result] * len(self.writes))
+
+    @property
+    def in_place_axes(self) -> str:
+        """The same for the op that runs a gate's product and the gated one."""
+        return equation([operand.axes for operand in self.spec.op.tensors], [self.spec.op.result])
 
     def owners(self, keys: list[str]) -> list[str]:
         """The op's tensors whose gradients need those of these names in the expression."""

@@ -31,17 +31,17 @@ def parameters(spec: Spec) -> list[Parameter]:
 
 
 def signature(spec: Spec) -> str:
-    return f"{spec.function}({declare(parameters(spec), annotated=False)})"
+    return f"{spec.function}({', '.join(declare(parameters(spec), annotated=False))})"
 
 
-def declare(found: list[Parameter], annotated: bool = True) -> str:
+def declare(found: list[Parameter], annotated: bool = True) -> list[str]:
     def one(p: Parameter) -> str:
         name = f"{p.name}: {p.annotation}" if annotated else p.name
-        return f"{name}={p.default}" if p.default else name
+        return f"{name}{' = ' if annotated else '='}{p.default}" if p.default else name
 
     keywords = [one(p) for p in found if p.keyword_only]
     positional = [one(p) for p in found if not p.keyword_only]
-    return ", ".join(positional + ["*"] * bool(keywords) + keywords)
+    return positional + ["*"] * bool(keywords) + keywords
 
 
 def passed(found: list[Parameter]) -> list[str]:

@@ -19,16 +19,10 @@ class Op:
     bias: str | None = None  # The public function's name for it.
     expression: str | None = None  # An epilogue that is part of the op,
     inputs: tuple[str, ...] = ()  # and its inputs, as NAME:FORM.
-    runtime: str = ""  # A part of the runtime that only its family needs.
 
     @property
     def operands(self) -> tuple[str, ...]:
         return tuple(operand.name for operand in self.tensors)
-
-    @property
-    def last_axes(self) -> tuple[str, ...]:
-        """The axes of each operand that do not simply follow the result's."""
-        return tuple(operand.axes.lstrip("*B") for operand in self.tensors)
 
     @property
     def product(self) -> bool:
@@ -78,7 +72,7 @@ def _tensors(**axes: str) -> tuple[Operand, ...]:
 
 def _matmul(name: str, result: str, bias: str | None, **axes: str) -> Op:
     tensors = _tensors(**axes)
-    return Op(name, "matmul", f"torch.{name}", tensors, result, bias, runtime="runtime/out")
+    return Op(name, "matmul", f"torch.{name}", tensors, result, bias)
 
 
 OPS = {
@@ -95,7 +89,6 @@ OPS = {
             _tensors(input="*K", weight="NK"),
             "*N",
             bias="bias",
-            runtime="runtime/layer",
         ),
         Op(
             "swiglu",
