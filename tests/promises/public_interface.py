@@ -1,0 +1,46 @@
+"""Describes kgen's flags and a module's signatures, in the form that interface.json holds."""
+
+import inspect
+
+import click
+from as_a_user import load, shim_of
+
+from kgen.cli import main
+
+LAYER_METHODS = ("__init__", "forward", "from_linear", "reset_parameters")
+
+
+def flags_of_commands():
+    """For each command, what each of its flags takes."""
+    context = click.Context(main)
+    commands = {f"kgen {x}": main.get_command(context, x) for x in main.list_commands(context)}
+    return {
+        name: {
+            flag: "nothing" if option.is_flag else "values" if option.multiple else "a value"
+            for option in command.params
+            if isinstance(option, click.Option)
+            for flag in option.opts + option.secondary_opts
+        }
+        for name, command in ({"kgen": main} | commands).items()
+    }
+
+
+def callables_of(module_path):
+    """A module's public functions, its layers' methods, and its shim's function."""
+    module, found = load(module_path), {"precompile": load(shim_of(module_path)).precompile}
+    for name in module.__all__:
+        public = getattr(module, name)
+        if inspect.isclass(public):
+            found |= {f"{name}.{method}": getattr(public, method) for method in LAYER_METHODS}
+        else:
+            found[name] = public
+    return found
+
+
+def written_signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+def parameters_in(signature):
+    return list(inspect.signature(eval(f"lambda {signature[1:-1]}: None")).parameters.values())
