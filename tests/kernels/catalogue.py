@@ -15,6 +15,10 @@ CAPPED = (
     'linear --name capped --epilogue "cap * tanh(x / cap) + skip" '
     "--input cap:scalar --input skip:full"
 )
+GATE = (
+    'pointwise --dtype any --name gate --epilogue "sigmoid(x * scale) * y" '
+    "--input scale:column --input y:full"
+)
 
 EVERY = [MM, ROW, COLUMN, FULL, FP32, BMM, BADDBMM, LINEAR, LINEAR_GELU, MUL_RELU, SWIGLU, CAPPED]
 TRAINABLE = [command for command in EVERY if command != FULL]

@@ -23,6 +23,7 @@ modules = {name: importlib.import_module(name) for name in names}
 assert settings() == before
 assert not torch.cuda.is_initialized()
 assert "kgen" not in sys.modules
+assert "torch.distributed.tensor" not in sys.modules  # It is slow to import.
 
 square = torch.ones(16, 16, dtype=torch.bfloat16)
 try:

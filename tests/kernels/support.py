@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import zlib
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -63,6 +64,16 @@ def run_script(name, *arguments, **variables):
 def randn(*shape, dtype=torch.bfloat16, requires_grad=False):
     """Drawn on the CPU, so that a GPU sees the values that the interpreter sees."""
     return torch.randn(shape).to(DEVICE, dtype).requires_grad_(requires_grad)
+
+
+@contextmanager
+def tf32_allowed():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def assert_within_bound(actual, torchs, exact, magnitude=0.0):

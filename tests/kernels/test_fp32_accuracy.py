@@ -1,14 +1,12 @@
 """fp32 means fp32, at extreme values too, unless torch's TF32 switch is on."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 from catalogue import FP32
 from layouts import relaid
 from paths import forced, inputs_for, launches
 from subject import Subject
-from support import ON_GPU
+from support import ON_GPU, tf32_allowed
 
 PAST_BF16 = 3.4e38  # Rounds to inf in bfloat16.
 
@@ -70,16 +68,6 @@ def test_large_product_with_torchs_defaults():
     subject.check(**inputs)
     # With terms of one sign, a sum that truncates would drift.
     subject.check(**{name: tensor.abs() for name, tensor in inputs.items()})
-
-
-@contextmanager
-def tf32_allowed():
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before
 
 
 def check_tf32(subject, inputs):

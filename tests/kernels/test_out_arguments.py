@@ -42,17 +42,12 @@ def test_out_may_be_the_bias(command):
 
 
 @pytest.mark.parametrize("name", ["input", "mat2"])
-def test_out_that_is_an_operand_is_right_or_refused(name):
+def test_out_that_is_an_operand_is_right(name):
     subject = Subject(MM)
     inputs = subject.inputs(272, 272, 272)  # Several tiles, so that one could spoil the next.
     shared = inputs[name].clone()
-    try:
-        subject(**inputs | {name: shared}, out=shared)
-    except RuntimeError as refusal:
-        assert "out" in str(refusal)
-        assert torch.equal(shared, inputs[name])
-    else:
-        subject.check_result(shared, **inputs)
+    subject(**inputs | {name: shared}, out=shared)
+    subject.check_result(shared, **inputs)
 
 
 def test_out_beside_an_operand_in_one_buffer():

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 def test_import_does_nothing_and_cpu_tensors_are_refused(tmp_path):
     outside = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    assert "cpu" in run_script("script_import.py", CATALOGUE, **outside).lower()
+    assert "--cpu torch" in run_script("script_import.py", CATALOGUE, **outside)
     assert not list(tmp_path.iterdir())
 
 

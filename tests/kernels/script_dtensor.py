@@ -1,0 +1,187 @@
+"""Runs one group of checks on DTensors in two CPU processes, and reports every failure.
+
+The arguments are a file for the ranks to meet in, the group, and what is imported first.
+"""
+
+import importlib
+import itertools
+import sys
+import traceback
+from datetime import timedelta
+from functools import partial
+
+import interpreter_patch
+import torch
+import torch.distributed as dist
+from catalogue import BADDBMM, CAPPED, FP32, GATE
+from paths import launches
+from subject import Subject, gradients
+from support import randn
+from torch import nn
+
+RANKS = 2
+# In fp32, since the error bound has no room for partial sums that were each rounded to bf16.
+LINEAR, FUSED = "linear --dtype any", "linear --activation gelu --dtype fp32"
+GROUPS = {
+    "styles": [LINEAR, FUSED],
+    "matrices": ["mm --dtype fp32", FP32],
+    "batches": ["bmm --dtype fp32", BADDBMM],
+    "weights": [LINEAR, FUSED],
+    "epilogues": [f"{CAPPED} --dtype fp32", "swiglu --dtype fp32"],
+    "pointwise": [GATE, "mul_relu --dtype fp32"],
+}
+
+
+def fp32(*shape):
+    return randn(*shape, dtype=torch.float32, requires_grad=True)
+
+
+def parallelized(model, mesh, plan):
+    from torch.distributed.tensor.parallel import parallelize_module
+
+    return parallelize_module(model, mesh, plan)
+
+
+def check_style(mesh, subject, kind, style, leading, bias):
+    """One layer, with a whole input and a whole result on each rank."""
+    from torch.distributed.tensor import Replicate
+
+    layer, input = kind(12, 10, bias), fp32(*leading, 12)
+    whole = {name: p.detach().clone().requires_grad_() for name, p in layer.named_parameters()}
+    parallelized(layer, mesh, style(input_layouts=Replicate(), output_layouts=Replicate()))
+    upstream = fp32(*leading, 10).detach()
+    with launches(subject.module) as launched:
+        result = layer(input)
+        result.backward(upstream)
+    found = {name: p.grad.full_tensor() for name, p in layer.named_parameters()}
+    assert len(launched) >= 3
+    subject.check_result(result + 0, input=input, **whole)  # The sum waits for the collective.
+    subject.check_gradients(found | {"input": input.grad}, upstream, input=input, **whole)
+
+
+def check_block(mesh, subject, autocast):
+    """Colwise, rowwise, and a whole layer, whose input is a collective still in flight."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor.debug import CommDebugMode
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+    outcomes = []
+    for kind in nn.Linear, subject.module.Linear:
+        torch.manual_seed(0)
+        model = nn.Sequential(kind(4, 6), nn.ReLU(), kind(6, 4), kind(4, 2))
+        for parameter in model.parameters():
+            parameter.detach().sign_()  # Small whole numbers, which bf16 sums exactly.
+        parallelized(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        input = fp32(2, 3, 4).detach().sign().requires_grad_()
+        with CommDebugMode() as traffic, torch.autocast("cpu", enabled=autocast):
+            model(input)
+        with launches(subject.module) as launched, torch.autocast("cpu", enabled=autocast):
+            result = model(input)
+        result.sum().backward()
+        found = [p.grad for p in (input, *model.parameters())]
+        found = [t.full_tensor() if isinstance(t, DTensor) else t for t in found]
+        outcomes.append([result.dtype, traffic.get_total_counts()])
+        outcomes[-1] += [t.tolist() for t in (result, *found)]
+    assert outcomes[0] == outcomes[1]
+    assert len(launched) == 3
+
+
+def style_checks(mesh, plain, fused):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+    class Shardable(fused.module.LinearGelu, nn.Linear):
+        pass
+
+    for (subject, kind), style, (leading, bias) in itertools.product(
+        [(plain, plain.module.Linear), (fused, Shardable)],
+        [ColwiseParallel, RowwiseParallel],
+        [((7,), True), ((3, 5), True), ((3, 5), False)],
+    ):
+        name = f"{style.__name__} on {kind.__name__}, {leading=}, {bias=}"
+        yield name, partial(check_style, mesh, subject, kind, style, leading, bias)
+    for autocast in False, True:
+        yield f"block, {autocast=}", partial(check_block, mesh, plain, autocast)
+
+
+def spread(tensor, mesh, placement):
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    if placement.is_partial():  # Unequal shares, whose sum is exact.
+        share = tensor.detach() * (2, -1)[mesh.get_rank()]
+        return DTensor.from_local(share, mesh, [placement]).requires_grad_()
+    return distribute_tensor(tensor.detach(), mesh, [placement]).requires_grad_()
+
+
+def check_placements(mesh, subject, inputs, placements):
+    given = inputs | {name: spread(inputs[name], mesh, p) for name, p in placements.items()}
+    with launches(subject.module) as launched:
+        result = subject(**given).full_tensor()
+    upstream = fp32(*result.shape).detach()
+    found = {name: t.full_tensor() for name, t in gradients(result, upstream, given).items()}
+    assert launched
+    subject.check_result(result, **inputs)
+    subject.check_gradients(found, upstream, **inputs)
+
+
+def placement_checks(mesh, *subjects):
+    """Every two arguments meet in every two placements, while the others take theirs in turn."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    for subject in subjects:
+        # Odd sizes, so that the shards differ.
+        inputs = subject.inputs(7, 9, 11, batch=3, dtype=torch.float32, requires_grad=True)
+        variants = [inputs | ({"alpha": -1.5, "beta": 0.75} if subject.op.scaled else {})]
+        if subject.op.weighted and not subject.forms:
+            variants.append(inputs | {"input": fp32(2, 4, 11)})
+        for inputs in variants:
+            choices = {
+                name: [Replicate(), Partial(), *(Shard(d) for d, n in enumerate(t.shape) if n > 1)]
+                for name, t in inputs.items()
+                if torch.is_tensor(t)
+            }
+            met = set()
+            for chosen in itertools.product(*choices.values()):
+                placements = dict(zip(choices, chosen, strict=True))
+                pairs = set(itertools.combinations(placements.items(), 2))
+                if not pairs <= met:
+                    met |= pairs
+                    name = f"{subject.spec.function}, {inputs[subject.op.operands[0]].dim()}-D"
+                    check = partial(check_placements, mesh, subject, inputs, placements)
+                    yield f"{name}, {placements}", check
+
+
+def run(rank, store, group, subjects):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    options = {"rank": rank, "world_size": RANKS, "timeout": timedelta(seconds=60)}
+    dist.init_process_group("gloo", store=dist.FileStore(store, RANKS), **options)
+    torch.manual_seed(0)
+    checks = style_checks if group == "styles" else placement_checks
+    passed, failures = 0, {}
+    for name, check in checks(init_device_mesh("cpu", (RANKS,)), *subjects):
+        try:
+            check()
+            passed += 1
+        except Exception:
+            failures[name] = traceback.format_exc()
+    dist.barrier()
+    dist.destroy_process_group()
+    assert not failures, "\n".join([next(iter(failures.values())), "All that failed:", *failures])
+    print(f"rank {rank} passed {passed} checks", flush=True)
+
+
+def main(store, group, first):
+    torch.set_num_threads(1)
+    interpreter_patch.apply()
+    if first == "dtensor":
+        importlib.import_module("torch.distributed.tensor")
+    subjects = [Subject(command) for command in GROUPS[group]]
+    if first == "module":
+        assert "torch.distributed.tensor" not in sys.modules
+        for subject in subjects:  # A module must not settle on its first call that there is none.
+            subject(**subject.inputs())
+    importlib.import_module("torch.distributed.tensor.parallel")  # Once, and not in each rank.
+    torch.multiprocessing.start_processes(run, (store, group, subjects), RANKS, start_method="fork")
+
+
+main(*sys.argv[1:])
