@@ -1,12 +1,14 @@
-"""Calls modules in Triton's interpreter as it is installed, and prints how each call went."""
+"""Calls these commands' modules in Triton's own interpreter, and prints how each call went."""
+
+import sys
 
 import torch
-from catalogue import BMM, FP32, GATE, LINEAR, LINEAR_GELU, MM, MUL_RELU, SWIGLU
+from catalogue import FP32
 from subject import Subject
 
 torch.set_num_threads(1)
 torch.manual_seed(0)
-for command in MM, BMM, FP32, LINEAR, LINEAR_GELU, SWIGLU, MUL_RELU, GATE:
+for command in sys.argv[1:]:
     subject = Subject(command)
     # A larger fp32 product goes through bf16 planes.
     inputs = subject.inputs(*(256, 256, 256) if command == FP32 else (), requires_grad=True)

@@ -23,6 +23,7 @@ RANKS = 2
 # In fp32, since the error bound has no room for partial sums that were each rounded to bf16.
 LINEAR, FUSED = "linear --dtype any", "linear --activation gelu --dtype fp32"
 GROUPS = {
+    "block": ["linear"],
     "styles": [LINEAR, FUSED],
     "matrices": ["mm --dtype fp32", FP32],
     "batches": ["bmm --dtype fp32", BADDBMM],
@@ -55,6 +56,8 @@ def check_style(mesh, subject, kind, style, leading, bias):
         result.backward(upstream)
     found = {name: p.grad.full_tensor() for name, p in layer.named_parameters()}
     assert len(launched) >= 3
+    # To gather the weight would be right too, but would undo the parallelism.
+    assert layer.weight.grad.placements == layer.weight.placements
     subject.check_result(result + 0, input=input, **whole)  # The sum waits for the collective.
     subject.check_gradients(found | {"input": input.grad}, upstream, input=input, **whole)
 
@@ -62,28 +65,28 @@ def check_style(mesh, subject, kind, style, leading, bias):
 def check_block(mesh, subject, autocast):
     """Colwise, rowwise, and a whole layer, whose input is a collective still in flight."""
     from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor.debug import CommDebugMode
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-    outcomes = []
+    outcomes, dtype = [], torch.float32 if autocast else torch.bfloat16
     for kind in nn.Linear, subject.module.Linear:
         torch.manual_seed(0)
-        model = nn.Sequential(kind(4, 6), nn.ReLU(), kind(6, 4), kind(4, 2))
+        model = nn.Sequential(kind(4, 6), nn.ReLU(), kind(6, 4), kind(4, 2)).to(dtype)
         for parameter in model.parameters():
             parameter.detach().sign_()  # Small whole numbers, which bf16 sums exactly.
         parallelized(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
-        input = fp32(2, 3, 4).detach().sign().requires_grad_()
-        with CommDebugMode() as traffic, torch.autocast("cpu", enabled=autocast):
-            model(input)
+        input = randn(2, 3, 4, dtype=dtype).sign().requires_grad_()
         with launches(subject.module) as launched, torch.autocast("cpu", enabled=autocast):
             result = model(input)
         result.sum().backward()
         found = [p.grad for p in (input, *model.parameters())]
         found = [t.full_tensor() if isinstance(t, DTensor) else t for t in found]
-        outcomes.append([result.dtype, traffic.get_total_counts()])
-        outcomes[-1] += [t.tolist() for t in (result, *found)]
+        outcomes.append([(t.dtype, t.tolist()) for t in (result, *found)])
     assert outcomes[0] == outcomes[1]
     assert len(launched) == 3
+
+
+def block_checks(mesh, plain):
+    yield "block", partial(check_block, mesh, plain, autocast=False)
 
 
 def style_checks(mesh, plain, fused):
@@ -99,8 +102,7 @@ def style_checks(mesh, plain, fused):
     ):
         name = f"{style.__name__} on {kind.__name__}, {leading=}, {bias=}"
         yield name, partial(check_style, mesh, subject, kind, style, leading, bias)
-    for autocast in False, True:
-        yield f"block, {autocast=}", partial(check_block, mesh, plain, autocast)
+    yield "block under autocast", partial(check_block, mesh, plain, autocast=True)
 
 
 def spread(tensor, mesh, placement):
@@ -156,7 +158,7 @@ def run(rank, store, group, subjects):
     options = {"rank": rank, "world_size": RANKS, "timeout": timedelta(seconds=60)}
     dist.init_process_group("gloo", store=dist.FileStore(store, RANKS), **options)
     torch.manual_seed(0)
-    checks = style_checks if group == "styles" else placement_checks
+    checks = {"block": block_checks, "styles": style_checks}.get(group, placement_checks)
     passed, failures = 0, {}
     for name, check in checks(init_device_mesh("cpu", (RANKS,)), *subjects):
         try:

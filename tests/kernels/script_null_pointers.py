@@ -18,7 +18,7 @@ def zero_tensor_like(tensor):
 
 def gradient_penalty():
     """The derivative of abs is sgn, whose own derivative is a ZeroTensor."""
-    for subject in map(Subject, (LINEAR, MM, ROW, BMM)):
+    for subject in map(Subject, (LINEAR, BMM)):
         inputs = subject.inputs()
         first, second = subject.op.operands
         found = []

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 
 from kgen.spec.flags import canonical_command, parse_command
@@ -59,6 +60,12 @@ def run_script(name, *arguments, **variables):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def slow(*cases):
+    """Cases for `parametrize` that `make test` leaves out."""
+    cases = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
 
 
 def randn(*shape, dtype=torch.bfloat16, requires_grad=False):

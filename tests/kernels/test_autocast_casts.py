@@ -7,8 +7,9 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 from catalogue import BADDBMM, CAPPED, LINEAR, LINEAR_GELU, MM, ROW, SWIGLU
+from paths import launches
 from subject import K, N, Subject, gradients
-from support import DEVICE, randn
+from support import DEVICE, randn, slow
 from torch.utils.checkpoint import checkpoint
 
 ODD = 1001.0  # bfloat16 rounds it to 1000.
@@ -70,12 +71,13 @@ def fp32_inputs(subject):
 def test_weight_is_kept_once_in_a_region(command):
     subject = Subject(command)
     inputs = fp32_inputs(subject)
-    with narrow_weights_kept() as kept, autocast():
-        for _ in range(3):
+    with launches(subject.module, run=False), narrow_weights_kept() as kept, autocast():
+        for _ in range(10):
             subject(**inputs)
     assert len(kept) == len(subject.op.operands) - 1
 
 
+@pytest.mark.slow
 def test_layer_called_ten_times_keeps_one_weight_and_gets_every_gradient():
     torchs = torch.nn.Linear(K, N, device=DEVICE)
     layer = Subject(LINEAR).module.Linear.from_linear(torchs)
@@ -108,7 +110,7 @@ def assert_trains_as_torch(subject, result, inputs):
 
 
 @pytest.mark.parametrize("through", [torch.Tensor.detach, lambda t: t.data], ids=["detach", "data"])
-@pytest.mark.parametrize("reused", [False, True])
+@pytest.mark.parametrize("reused", [False, *slow(True)])
 def test_weight_changed_between_regions_is_cast_afresh(through, reused):
     subject, region = Subject(LINEAR), autocast()
     inputs, results = fp32_inputs(subject), []
@@ -119,6 +121,7 @@ def test_weight_changed_between_regions_is_cast_afresh(through, reused):
     assert_trains_as_torch(subject, results[-1], inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("why", ["cache disabled", "frozen"])
 def test_weight_that_torch_would_not_cache_is_cast_on_every_call(why):
     subject = Subject(LINEAR)
@@ -131,7 +134,7 @@ def test_weight_that_torch_would_not_cache_is_cast_on_every_call(why):
     assert_trains_as_torch(subject, results[-1], inputs)
 
 
-@pytest.mark.parametrize("first", [torch.no_grad, torch.inference_mode, nullcontext])
+@pytest.mark.parametrize("first", [torch.no_grad, *slow(torch.inference_mode, nullcontext)])
 def test_earlier_call_in_the_region_costs_no_gradient(first):
     subject = Subject(LINEAR)
     inputs = fp32_inputs(subject)
@@ -144,6 +147,7 @@ def test_earlier_call_in_the_region_costs_no_gradient(first):
     assert_trains_as_torch(subject, result, inputs)
 
 
+@pytest.mark.slow
 def test_checkpoint_of_a_weight_that_is_already_cast():
     subject = Subject(LINEAR)
     inputs = fp32_inputs(subject)

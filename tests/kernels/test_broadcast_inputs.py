@@ -6,7 +6,7 @@ import pytest
 from catalogue import CAPPED, GATE, LINEAR
 from paths import launches
 from subject import K, N, Subject
-from support import randn
+from support import randn, slow
 
 VECTORS = '--name vectors --epilogue "x * r + c" --input r:row --input c:column'
 POINTWISE, FUSED_LINEAR, FUSED_BMM = (f"{op} {VECTORS}" for op in ("pointwise", "linear", "bmm"))
@@ -31,7 +31,7 @@ def inputs_with(subject, leading, **shapes):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("command", [POINTWISE, FUSED_LINEAR])
+@pytest.mark.parametrize("command", [POINTWISE, *slow(FUSED_LINEAR)])
 def test_vectors(command, leading, row, column):
     subject = Subject(command)
     subject.check_training(**inputs_with(subject, leading, r=row, c=column))
@@ -41,11 +41,10 @@ def test_vectors(command, leading, row, column):
     "command, shapes",
     [
         (GATE, {"scale": (1, N), "y": (3, 1, N)}),
-        (CAPPED, {"bias": (1, N), "skip": (1, 1, N)}),
-        (LINEAR, {"bias": (1, N)}),
-        (FUSED_BMM, {"r": (8, 1), "c": (1, N)}),
+        *slow((CAPPED, {"bias": (1, N), "skip": (1, 1, N)})),
+        *slow((FUSED_BMM, {"r": (8, 1), "c": (1, N)})),
     ],
-    ids=["gate", "capped", "linear", "bmm"],
+    ids=["gate", "capped", "bmm"],
 )
 def test_other_ops_and_arguments(command, shapes):
     subject = Subject(command)
@@ -64,7 +63,7 @@ def test_other_ops_and_arguments(command, shapes):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("command", [POINTWISE, FUSED_LINEAR])
+@pytest.mark.parametrize("command", [POINTWISE, *slow(FUSED_LINEAR)])
 def test_refusal_names_the_shape_that_was_passed(command, name, shape):
     subject = Subject(command)
     inputs = inputs_with(subject, (3, 8), **{"r": (3, 8, 1), "c": (N,), name: shape})

@@ -21,15 +21,10 @@ from catalogue import (
 )
 from paths import launches
 from subject import K, M, N, Subject, gradients
-from support import randn, run_script
+from support import randn, run_script, slow
 
-
-def slow(*values):
-    """Each module must be generated, so the default run takes only a few."""
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-OTHERS = [slow(command) for command in (MM, BMM, BADDBMM, LINEAR, CAPPED, SWIGLU, MUL_RELU, GATE)]
+# Each module must be generated, so the default run takes only two.
+OTHERS = slow(MM, BMM, BADDBMM, LINEAR, CAPPED, SWIGLU, MUL_RELU, GATE)
 
 
 @pytest.fixture
@@ -48,6 +43,7 @@ def on_cpu(monkeypatch):
     assert not any(records)
 
 
+@pytest.mark.slow
 def test_no_interpreter_is_needed_and_modules_without_the_flag_name_it(tmp_path):
     outside = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     printed = run_script("script_cpu_torch.py", TRITON_CACHE_DIR=str(tmp_path), **outside)
@@ -77,13 +73,13 @@ def test_bias_is_not_read_when_beta_is_zero(on_cpu):
     assert subject.check(**inputs, beta=0).isfinite().all()
 
 
-@pytest.mark.parametrize("command", [ROW, LINEAR_GELU, slow(MM), slow(BMM), slow(BADDBMM)])
+@pytest.mark.parametrize("command", [ROW, LINEAR_GELU, *slow(MM, BMM, BADDBMM)])
 def test_fp32_result(on_cpu, command):
     subject = on_cpu(command)
     subject.check_training(**subject.inputs(requires_grad=True), out_dtype=torch.float32)
 
 
-@pytest.mark.parametrize("command", [ROW, slow(MM), slow(BMM), slow(BADDBMM)])
+@pytest.mark.parametrize("command", [ROW, *slow(MM, BMM, BADDBMM)])
 def test_out(on_cpu, command):
     subject = on_cpu(command)
     inputs, name = subject.inputs(M, K, K), subject.op.operands[0]
@@ -93,7 +89,7 @@ def test_out(on_cpu, command):
         subject.check_result(out, **inputs)
 
 
-@pytest.mark.parametrize("command", [ROW, slow(MM), slow(BMM), slow(BADDBMM), slow(MUL_RELU)])
+@pytest.mark.parametrize("command", [ROW, *slow(MM, BMM, BADDBMM, MUL_RELU)])
 def test_backward_function(on_cpu, command):
     subject = on_cpu(command)
     backward = getattr(subject.module, f"{subject.op.name}_backward")
@@ -107,7 +103,9 @@ def test_backward_function(on_cpu, command):
     assert [gradient is not None for gradient in only_last] == [n == names[-1] for n in names]
 
 
-@pytest.mark.parametrize("command, name", [(LINEAR_GELU, "LinearGeluTanh"), slow(LINEAR, "Linear")])
+@pytest.mark.parametrize(
+    "command, name", [(LINEAR_GELU, "LinearGeluTanh"), *slow((LINEAR, "Linear"))]
+)
 def test_layer_with_fp32_parameters_under_autocast(on_cpu, command, name):
     subject = on_cpu(command)
     layer = getattr(subject.module, name)(K, N)
@@ -129,9 +127,8 @@ def test_autocast_rounds_nothing_of_an_fp32_result(on_cpu):
     subject.check_result(result, **inputs, out_dtype=torch.float32)
 
 
-@pytest.mark.parametrize(
-    "command", [LINEAR_GELU, slow(ROW), slow(CAPPED), slow(SWIGLU), slow(GATE)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [LINEAR_GELU, ROW, CAPPED, SWIGLU, GATE])
 def test_full_graph_trains(on_cpu, command):
     subject = on_cpu(command)
     torch.compiler.reset()
@@ -154,9 +151,11 @@ def test_full_graph_trains(on_cpu, command):
         (ROW, lambda given: {"out": randn(M, N, requires_grad=True)}, "out"),
         (LINEAR_GELU, lambda given: {"weight": randn(K), "bias": None}, "weight"),
         (LINEAR_GELU, lambda given: {"bias": given["bias"].float()}, "bias"),
-        slow(SWIGLU, lambda given: {"up_weight": randn(1, K)}, "up_weight"),
-        slow(GATE, lambda given: {"scale": randn(M, N)}, "scale"),
-        slow(FULL, lambda given: {"mat1": given["mat1"].requires_grad_()}, "--no-backward"),
+        *slow(
+            (SWIGLU, lambda given: {"up_weight": randn(1, K)}, "up_weight"),
+            (GATE, lambda given: {"scale": randn(M, N)}, "scale"),
+            (FULL, lambda given: {"mat1": given["mat1"].requires_grad_()}, "--no-backward"),
+        ),
     ],
 )
 def test_what_the_gpu_refuses_is_refused(on_cpu, command, change, words):

@@ -13,9 +13,13 @@ def assert_both_ranks_pass(tmp_path, group, imported_first):
     assert sorted(re.findall(r"rank (\d) passed [1-9]", printed)) == ["0", "1"]
 
 
-@pytest.mark.parametrize("first", ["module", pytest.param("dtensor", marks=pytest.mark.slow)])
-def test_colwise_and_rowwise_layers(tmp_path, first):
-    assert_both_ranks_pass(tmp_path, "styles", first)
+def test_colwise_and_rowwise_block(tmp_path):
+    assert_both_ranks_pass(tmp_path, "block", "module")
+
+
+@pytest.mark.slow
+def test_each_style_on_plain_and_fused_layers(tmp_path):
+    assert_both_ranks_pass(tmp_path, "styles", "dtensor")
 
 
 @pytest.mark.slow

@@ -43,9 +43,10 @@ def test_only_the_gradients_that_are_needed(command):
 
 @pytest.mark.parametrize("device", [DEVICE, "meta"])
 def test_layer_with_leading_dimensions(device):
-    layer = Subject(LINEAR_GELU).module.LinearGeluTanh(K, N, device=device, dtype=torch.bfloat16)
+    module = Subject(LINEAR_GELU).module
+    layer = module.LinearGeluTanh(K, N, device=device, dtype=torch.bfloat16)
     model, input = torch.nn.Sequential(layer), randn(5, 8, K).to(device).requires_grad_()
-    with FlopCounterMode(display=False) as counter:
+    with launches(module, run=False), FlopCounterMode(display=False) as counter:
         model(input).sum().backward()
     assert sum(counter.get_flop_counts()["Sequential.0"].values()) == 3 * 2 * 40 * N * K
 

@@ -73,6 +73,7 @@ def test_operand_expanded_within_a_matrix(stored):
     check_scratch(FP32, (stored, (8192, 2048)), whole(2048, 2048))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [33, 2048 if ON_GPU else 128])
 @pytest.mark.parametrize("name", ["batch1", "batch2"])
 def test_values_with_an_expanded_batch(name, k):

@@ -6,11 +6,11 @@ import pytest
 import torch
 from catalogue import BADDBMM, CAPPED, GATE, LINEAR, LINEAR_GELU, MM, MUL_RELU, ROW, SWIGLU
 from subject import K, M, N, Subject
-from support import DEVICE, randn
+from support import DEVICE, randn, slow
 
 
 @pytest.mark.parametrize(
-    "command", [MM, ROW, BADDBMM, LINEAR, LINEAR_GELU, CAPPED, SWIGLU, MUL_RELU, GATE]
+    "command", [LINEAR_GELU, *slow(MM, ROW, BADDBMM, LINEAR, CAPPED, SWIGLU, MUL_RELU, GATE)]
 )
 def test_enable_grad_inside_inference_mode_records_nothing(command):
     subject = Subject(command)
@@ -26,7 +26,7 @@ def test_enable_grad_inside_inference_mode_records_nothing(command):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["plain", "autocast"])
 @pytest.mark.parametrize("inside", [True, False], ids=["inside", "afterwards"])
 @pytest.mark.parametrize("training", ["weight", "bias"])
-@pytest.mark.parametrize("leading", [(M,), (5, 8)], ids=str)
+@pytest.mark.parametrize("leading", [(5, 8), pytest.param((M,), marks=pytest.mark.slow)], ids=str)
 def test_layer_does_what_torchs_does(leading, training, inside, dtype):
     torchs = torch.nn.Linear(K, N, device=DEVICE, dtype=dtype)
     for name, parameter in torchs.named_parameters():

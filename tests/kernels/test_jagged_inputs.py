@@ -4,7 +4,7 @@ import pytest
 import torch
 from catalogue import CAPPED, LINEAR, LINEAR_GELU, SWIGLU
 from subject import K, M, N, Subject
-from support import DEVICE, randn
+from support import DEVICE, randn, slow
 
 
 def jagged(values, offsets):
@@ -18,7 +18,7 @@ def offsets():
 
 @pytest.mark.parametrize(
     "command, inner",
-    [(command, ()) for command in (LINEAR, LINEAR_GELU, CAPPED, SWIGLU)] + [(LINEAR, (2,))],
+    [(LINEAR_GELU, ()), *slow((LINEAR, ()), (LINEAR, (2,)), (CAPPED, ()), (SWIGLU, ()))],
     ids=str,
 )
 def test_values_and_gradients(command, inner, offsets):

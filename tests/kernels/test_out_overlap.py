@@ -5,6 +5,7 @@ import torch
 from catalogue import BADDBMM, BMM, FULL, MM, ROW
 from paths import forced, inputs_for
 from subject import Subject
+from support import slow
 
 
 def placed(memory, start, like):
@@ -12,16 +13,12 @@ def placed(memory, start, like):
     return torch.from_dlpack(memory[start : start + like.numel()].view(like.shape))
 
 
-@pytest.mark.parametrize("where", ["just after", "just before"])
+@pytest.mark.parametrize("where", ["just after", *slow("just before")])
 @pytest.mark.parametrize(
     "command, name",
     [
         (MM, "input"),
-        (MM, "mat2"),
-        (ROW, "input"),
-        (FULL, "input"),
-        (BMM, "input"),
-        (BADDBMM, "batch2"),
+        *slow((MM, "mat2"), (ROW, "input"), (FULL, "input"), (BMM, "input"), (BADDBMM, "batch2")),
     ],
 )
 def test_out_that_overlaps_an_argument(command, name, where):
@@ -37,6 +34,7 @@ def test_out_that_overlaps_an_argument(command, name, where):
     subject.check_result(out, **inputs)
 
 
+@pytest.mark.slow
 def test_out_that_overlaps_only_the_far_end_of_a_strided_operand():
     subject = Subject(MM)
     inputs = inputs_for(subject, "pointer")
@@ -49,6 +47,7 @@ def test_out_that_overlaps_only_the_far_end_of_a_strided_operand():
     subject.check_result(out, **inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transposed", [False, True])
 def test_out_at_the_address_of_the_bias(transposed):
     subject = Subject(FULL)
@@ -60,6 +59,7 @@ def test_out_at_the_address_of_the_bias(transposed):
     subject.check_result(out, **inputs)
 
 
+@pytest.mark.slow
 def test_overlap_is_looked_for_on_every_call():
     subject = Subject(MM)
     inputs = inputs_for(subject, "pointer")

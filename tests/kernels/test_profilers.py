@@ -37,7 +37,8 @@ def test_forward_and_backward(command):
     subject = Subject(command)
     inputs = subject.inputs(requires_grad=True)
     assert_named(subject, lambda: subject(**inputs))
-    result = subject(**inputs)  # Its graph is made before the profiler starts.
+    with launches(subject.module, run=False):
+        result = subject(**inputs)
     upstream = torch.ones_like(result)
     assert_named(subject, lambda: gradients(result, upstream, inputs, retain_graph=True))
 

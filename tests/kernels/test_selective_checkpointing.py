@@ -7,7 +7,7 @@ import torch
 from catalogue import BADDBMM, CAPPED, EVERY, LINEAR, LINEAR_GELU, MM, ROW, SWIGLU
 from paths import launches
 from subject import Subject, gradients
-from support import randn
+from support import randn, slow
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -67,13 +67,14 @@ def launches_in_backward(subject, saves):
     return len(launched)
 
 
-@pytest.mark.parametrize("command", [MM, ROW, BADDBMM, LINEAR_GELU, CAPPED, SWIGLU])
+@pytest.mark.parametrize("command", [LINEAR_GELU, *slow(MM, ROW, BADDBMM, CAPPED, SWIGLU)])
 def test_saved_products_are_not_computed_again(command):
     subject = Subject(command)
     saving = launches_in_backward(subject, lambda op: op in subject.module.PRODUCT_OPS)
     assert saving == launches_in_backward(subject, None)
 
 
+@pytest.mark.slow
 def test_policy_may_go_by_the_namespace():
     subject = Subject(LINEAR)
     saving = launches_in_backward(subject, lambda op: op.namespace == "kgen")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from catalogue import BADDBMM, CAPPED, GATE, LINEAR, LINEAR_GELU, MM, MUL_RELU, ROW, SWIGLU
 from subject import Subject, gradients
-from support import assert_within_bound, randn, run_script
+from support import assert_within_bound, randn, run_script, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*batching rule")
 
@@ -12,9 +12,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*batching rule")
 @pytest.mark.parametrize(
     "checks",
     [
-        "gradient_penalty upstream_gradients",
-        pytest.param("arguments backward_functions out", marks=pytest.mark.slow),
-        pytest.param("freed_storage", marks=pytest.mark.slow),
+        "gradient_penalty",
+        *slow("arguments upstream_gradients backward_functions out", "freed_storage"),
     ],
 )
 def test_null_pointers(checks):
@@ -26,7 +25,7 @@ def negative_view_of(tensor):
     return torch._neg_view(-tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
-@pytest.mark.parametrize("command", [BADDBMM, CAPPED, SWIGLU, MUL_RELU])
+@pytest.mark.parametrize("command", [MUL_RELU, *slow(BADDBMM, CAPPED, SWIGLU)])
 def test_negative_views(command):
     subject = Subject(command)
     inputs = subject.inputs(requires_grad=True)
@@ -49,7 +48,7 @@ def test_negative_view_as_out():
     subject.check_result(out.resolve_neg(), **inputs)
 
 
-@pytest.mark.parametrize("command", [MM, ROW, BADDBMM, LINEAR_GELU, SWIGLU, MUL_RELU, GATE])
+@pytest.mark.parametrize("command", [ROW, *slow(MM, BADDBMM, LINEAR_GELU, SWIGLU, MUL_RELU, GATE)])
 def test_batched_upstream_gradients(command):
     subject = Subject(command)
     inputs = subject.inputs(requires_grad=True)
@@ -76,8 +75,10 @@ def jacrev(function, x):
 
 @pytest.mark.parametrize(
     "command, transform",
-    [(command, vectorized_jacobian) for command in (ROW, LINEAR, LINEAR_GELU)]
-    + [(MM, vectorized_hessian), (LINEAR_GELU, jacrev)],
+    [
+        (LINEAR, vectorized_jacobian),
+        *slow((LINEAR_GELU, vectorized_jacobian), (MM, vectorized_hessian), (LINEAR_GELU, jacrev)),
+    ],
 )
 def test_jacobians(command, transform):
     subject = Subject(command)
@@ -91,7 +92,9 @@ def test_jacobians(command, transform):
     assert_within_bound(through(subject), torchs, exact)
 
 
-@pytest.mark.parametrize("command", [MM, ROW, BADDBMM, LINEAR, CAPPED, SWIGLU, MUL_RELU, GATE])
+@pytest.mark.parametrize(
+    "command", [LINEAR, MUL_RELU, *slow(MM, ROW, BADDBMM, CAPPED, SWIGLU, GATE)]
+)
 def test_functionalize(command):
     subject = Subject(command)
     inputs, name = subject.inputs(), subject.op.operands[0]

@@ -8,7 +8,7 @@ from catalogue import FP32
 from layouts import relaid
 from paths import forced, inputs_for
 from subject import Subject
-from support import tf32_allowed
+from support import slow, tf32_allowed
 
 # The last two would carry into the sign bit, or out of it, if they were rounded as integers.
 NANS = [0x7F800001, 0xFF800001, 0x7F800FFF, 0x7F801000, 0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF]
@@ -29,7 +29,10 @@ def check_nans(subject, inputs):
 
 @pytest.mark.parametrize(
     "path, transposed",
-    [(None, False), ("pointer", False), ("tma", True), ("tma split", True), ("copied", False)],
+    [
+        (None, False),
+        *slow(("pointer", False), ("tma", True), ("tma split", True), ("copied", False)),
+    ],
 )
 def test_every_nan_stays_a_nan(path, transposed):
     subject = Subject(FP32)
