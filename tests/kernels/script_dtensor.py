@@ -125,6 +125,15 @@ def check_placements(mesh, subject, inputs, placements):
     subject.check_gradients(found, upstream, **inputs)
 
 
+def torch_folds(tensor, mesh, placement):
+    """torch 2.11 cannot fold (B, S, K) into rows if S is sharded, so F.linear refuses that."""
+    try:
+        spread(tensor, mesh, placement).view(-1, tensor.shape[-1])
+    except RuntimeError:
+        return False
+    return True
+
+
 def placement_checks(mesh, *subjects):
     """Every two arguments meet in every two placements, while the others take theirs in turn."""
     from torch.distributed.tensor import Partial, Replicate, Shard
@@ -141,6 +150,9 @@ def placement_checks(mesh, *subjects):
                 for name, t in inputs.items()
                 if torch.is_tensor(t)
             }
+            folded = subject.op.weighted and inputs["input"].dim() == 3
+            if folded and not torch_folds(inputs["input"], mesh, Shard(1)):
+                choices["input"].remove(Shard(1))
             met = set()
             for chosen in itertools.product(*choices.values()):
                 placements = dict(zip(choices, chosen, strict=True))

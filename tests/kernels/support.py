@@ -101,6 +101,6 @@ def assert_within_bound(actual, torchs, exact, magnitude=0.0):
     outside = ~(error <= bound)  # NaN is outside too.
     assert not outside.any(), (
         f"{int(outside.sum())} of {error.numel()} elements are outside the bound. The first, at "
-        f"{finite.nonzero()[outside][0].tolist()}, is off by {error[outside][0]:.3g} "
-        f"where {bound[outside][0]:.3g} is allowed"
+        f"{finite.nonzero()[outside][0].tolist()}, is off by {error[outside][0].item():.3g} "
+        f"where {bound[outside][0].item():.3g} is allowed"
     )
