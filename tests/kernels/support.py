@@ -8,9 +8,11 @@ import subprocess
 import sys
 import tempfile
 import zlib
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 
 from kgen.spec.flags import canonical_command, parse_command
@@ -60,9 +62,25 @@ def run_script(name, *arguments, **variables):
     return done.stdout
 
 
+def slow(*cases):
+    """Cases for `parametrize` that `make test` leaves out."""
+    cases = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
+
+
 def randn(*shape, dtype=torch.bfloat16, requires_grad=False):
     """Drawn on the CPU, so that a GPU sees the values that the interpreter sees."""
     return torch.randn(shape).to(DEVICE, dtype).requires_grad_(requires_grad)
+
+
+@contextmanager
+def tf32_allowed():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def assert_within_bound(actual, torchs, exact, magnitude=0.0):
@@ -83,6 +101,6 @@ def assert_within_bound(actual, torchs, exact, magnitude=0.0):
     outside = ~(error <= bound)  # NaN is outside too.
     assert not outside.any(), (
         f"{int(outside.sum())} of {error.numel()} elements are outside the bound. The first, at "
-        f"{finite.nonzero()[outside][0].tolist()}, is off by {error[outside][0]:.3g} "
-        f"where {bound[outside][0]:.3g} is allowed"
+        f"{finite.nonzero()[outside][0].tolist()}, is off by {error[outside][0].item():.3g} "
+        f"where {bound[outside][0].item():.3g} is allowed"
     )
