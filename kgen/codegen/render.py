@@ -1,4 +1,4 @@
-"""From a Spec to the formatted text of its module and its shim."""
+"""From a Spec to the source of its module and its shim."""
 
 import functools
 import hashlib
@@ -7,7 +7,6 @@ import tokenize
 from dataclasses import replace
 from typing import Any
 
-import black
 import jinja2
 
 from kgen.codegen import tuned_table
@@ -24,11 +23,24 @@ _HASH_PLACE = "<<hash>>"
 def render_module(spec: Spec) -> str:
     text = _render("module.py.jinja", spec, _name_inputs(spec))
     code_hash = hashlib.sha256(text.encode()).hexdigest()[: len(_HASH_PLACE)]
-    return black.format_str(text.replace(_HASH_PLACE, code_hash), mode=black.Mode())
+    return text.replace(_HASH_PLACE, code_hash)
 
 
 def render_shim(spec: Spec) -> str:
-    text = _render("precompile.py.jinja", spec, _name_inputs(spec))
+    return _render("precompile.py.jinja", spec, _name_inputs(spec))
+
+
+def render_runtime() -> str:
+    return _environment().get_template("shared_runtime.py.jinja").render()
+
+
+def render_precompile() -> str:
+    return _environment().get_template("shared_precompile.py.jinja").render()
+
+
+def formatted(text: str) -> str:
+    import black  # Slow to import, and only a file that is written or shown needs it.
+
     return black.format_str(text, mode=black.Mode())
 
 
