@@ -13,7 +13,6 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
-from kgen.bench.plot import plot
 from kgen.cases.jobs import Job
 from kgen.errors import Refusal
 from kgen.measure.inputs import flops, moved_bytes
@@ -87,6 +86,8 @@ class Report:
         if rows:
             self.print_table(("suite", "baseline", "cases", "geomean", "worst", "worst case"), rows)
         if rows and plot_path:
+            from kgen.bench.plot import plot  # Only --plot needs matplotlib.
+
             plot(self.results, self.title, plot_path)
 
     def print_table(self, heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,5 +1,8 @@
 """The `kgen` command. Each subcommand has a file."""
 
+import io
+import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -12,6 +15,15 @@ from kgen.errors import Refusal, UsageError
 class Commands(click.Group):
     """Shows a user's mistake in any command as a message and an exit code."""
 
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does.
+        try:
+            return super().main(*args, **kwargs)
+        except OSError as error:  # Such as output that goes to a full disk.
+            _drop_unwritten_output()
+            sys.exit(f"Error: {error}")
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -19,6 +31,15 @@ class Commands(click.Group):
             raise click.UsageError(str(error)) from None
         except Refusal as error:
             raise click.ClickException(str(error)) from None
+
+
+def _drop_unwritten_output() -> None:
+    """Or Python would try again on its way out, and exit with 120."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -45,6 +45,7 @@ def bench(
     check_outputs(json_path, plot_path, [*files, selection["cases"]])
     for line in skipped:
         click.echo(f"Skipped {line}", err=True)
+    machine.require_packages("measuring", machine.EXTRA)
     machine.require_gpu()
 
     from kgen.bench.report import Report

@@ -6,9 +6,11 @@ import click
 
 from kgen.cli.found import count, find, paths_argument
 from kgen.errors import Refusal
-from kgen.vendor import files
+from kgen.vendor import upkeep
+from kgen.vendor.comparison import State
 
 DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+EFFECTS = {State.MISSING: "restore it", State.STALE: "mend it", State.EDITED: "discard the edit"}
 
 
 @click.command()
@@ -18,25 +20,25 @@ def check(paths: tuple[Path, ...]) -> None:
 
     Each PATH is a file, or a folder to search. The default is the current folder.
     """
-    found = find(paths)
-    failed = sum(not _check_file(path) for path in found)
+    checked = failed = 0
+    for result in upkeep.check(find(paths)):
+        checked += 1
+        if result is not None:
+            failed += 1
+            _show(result)
     if failed:
-        raise Refusal(f"{failed} of {count(found)} failed the check.")
-    if found:
-        click.echo(f"{count(found)} checked: all current.")
+        raise Refusal(f"{failed} of {count(checked)} failed the check.")
+    if checked:
+        click.echo(f"{count(checked)} checked: all current.")
 
 
-def _check_file(path: Path) -> bool:
-    try:
-        comparison = files.inspect(path)
-    except Refusal as refusal:
-        click.echo(f"{refusal}\n")
-        return False
-    if comparison.state is files.State.CURRENT:
-        return True
-    click.secho(f"{path} is {comparison.state.value}.", bold=True)
+def _show(result: upkeep.Fault | Refusal) -> None:
+    if isinstance(result, Refusal):
+        click.echo(f"{result}\n")
+        return
+    comparison = result.comparison
+    click.secho(f"{comparison.path} {comparison.verdict}.", bold=True)
     for line in comparison.diff():
         click.secho(line, fg=DIFF_COLOURS.get(line[0]))
-    effect = "discard the edit" if comparison.state is files.State.EDITED else "mend it"
-    click.echo(f"To {effect}, run: {comparison.mending_command()}\n")
-    return False
+    effect = EFFECTS[comparison.state] if comparison.recipe else "remove it"
+    click.echo(f"To {effect}, run: {result.command}\n")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from kgen.vendor import disk, files
+from kgen.vendor import search
+from kgen.vendor.comparison import Comparison
 
 paths_argument = click.argument(
     "paths", nargs=-1, metavar="[PATH]...", type=click.Path(exists=True, path_type=Path)
@@ -14,20 +15,20 @@ paths_argument = click.argument(
 
 def find(paths: tuple[Path, ...]) -> list[Path]:
     paths = paths or (Path(),)
-    found = disk.find_generated(paths)
+    found = search.find_generated(paths, lambda why: click.echo(f"{why} It was skipped.", err=True))
     if not found:
         click.echo(f"No generated files under {', '.join(str(path.absolute()) for path in paths)}.")
     return found
 
 
-def report_written(written: Iterable[files.Comparison]) -> None:
+def report_written(written: Iterable[Comparison]) -> None:
     for comparison in written:
-        click.echo(f"Wrote {comparison.path}")
+        click.echo(f"{comparison.action} {comparison.path}")
         if comparison.replaced_command:
             click.echo(f"  in place of: {comparison.replaced_command}")
         for line in comparison.dropped_tuning():
             click.echo(f"  dropped its tuning: {line}")
 
 
-def count(found: list[Path]) -> str:
-    return f"{len(found)} file{'' if len(found) == 1 else 's'}"
+def count(files: int) -> str:
+    return f"{files} file{'' if files == 1 else 's'}"

@@ -9,7 +9,7 @@ from kgen.spec.ops import OPS, Op
 from kgen.spec.variant import ACTIVATIONS, DTYPES, Spec
 
 FLAGS = f"""\
-Every op also takes --dtype, --no-backward and --name.
+Every op also takes --dtype, --no-backward, --cpu torch, --shared, --no-shim and --name.
   --dtype       {", ".join(DTYPES)}, or any for a module that takes all three
   --activation  {", ".join(ACTIVATIONS)}
   --bias        row     Mx1  (M, 1)        one value for each row

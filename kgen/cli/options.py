@@ -11,6 +11,8 @@ from kgen.cases.case import parse_bias, parse_dtype, parse_layout, parse_shape, 
 from kgen.cases.jobs import Job, Target, misfit, plan_jobs
 from kgen.cases.sheet import read_sheet
 from kgen.errors import UsageError
+from kgen.measure import machine
+from kgen.vendor import disk
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -97,14 +99,16 @@ def check_outputs(
     """Refuses now what would otherwise fail after minutes of timing."""
     if plot_path and plot_path.suffix.lower() not in PLOT_SUFFIXES:
         raise UsageError(f"--plot {plot_path} must end in one of {', '.join(PLOT_SUFFIXES)}")
-    taken = {path.resolve() for path in inputs if path}
+    taken = {disk.real(path) for path in inputs if path}
     for flag, path in (("--json", json_path), ("--plot", plot_path)):
         if path is None:
             continue
-        if path.resolve() in taken:
+        if disk.real(path) in taken:
             raise UsageError(f"{flag} {path} would overwrite a file in use. Choose another name")
         if not path.parent.is_dir():
             raise UsageError(f"{flag} {path}: there is no folder {path.parent}. Create it first")
-        if not (path.exists() or os.access(path.parent, os.W_OK)):
+        if not (disk.exists(path) or os.access(path.parent, os.W_OK)):
             raise UsageError(f"{flag} {path}: {path.parent} is read-only. Choose another folder")
-        taken.add(path.resolve())
+        taken.add(disk.real(path))
+    if plot_path:
+        machine.require_packages("--plot", ["matplotlib"])

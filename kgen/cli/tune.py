@@ -17,7 +17,7 @@ from kgen.spec.tuning import BACKENDS
 from kgen.spec.tuning_rules import why_not_aten
 from kgen.spec.variant import Spec
 from kgen.tune.ranges import merge
-from kgen.vendor import files
+from kgen.vendor import disk, files
 from kgen.vendor.stamp import TUNED
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def _backends(text: str, spec: Spec) -> list[str]:
 def _check_writable(file: Path) -> None:
     """Refuses now what would otherwise fail after minutes of timing."""
     files.check_rewritable(file)
-    if not os.access(folder := file.resolve().parent, os.W_OK):
+    if not os.access(folder := disk.real(file).parent, os.W_OK):
         raise Refusal(f"{folder} is read-only. Tune a copy of {file.name} in another folder")
 
 
@@ -104,6 +104,6 @@ def _store(file: Path, spec: Spec, results: "Results") -> None:
         if entry not in new:
             click.echo(f"Removed: {entry}")
     for comparison in written:
-        click.echo(f"Wrote {comparison.path}")
+        click.echo(f"{comparison.action} {comparison.path}")
     if not written:
         click.echo(f"Unchanged {file}")

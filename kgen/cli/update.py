@@ -6,7 +6,7 @@ import click
 
 from kgen.cli.found import count, find, paths_argument, report_written
 from kgen.errors import Refusal
-from kgen.vendor import files
+from kgen.vendor import upkeep
 
 
 @click.command()
@@ -15,19 +15,18 @@ from kgen.vendor import files
 def update(paths: tuple[Path, ...], force: bool) -> None:
     """Regenerate files from their own headers.
 
-    Each PATH is a file, or a folder to search. The default is the current folder.
+    Each PATH is a file, or a folder to search. The default is the current folder. Files that
+    share a runtime are renewed together.
     """
-    found, updated, refused = find(paths), 0, 0
-    for path in found:
-        try:
-            written = files.update(path, force=force)
-        except Refusal as refusal:
-            click.echo(refusal, err=True)
-            refused += 1
-        else:
-            report_written(written)
-            updated += len(written)
+    seen = updated = refused = 0
+    for result in upkeep.update(find(paths), force=force):
+        seen += len(result.paths)
+        updated += len(result.written)
+        report_written(result.written)
+        if result.refusal:
+            click.echo(result.refusal, err=True)
+            refused += len(result.paths)
     if refused:
-        raise Refusal(f"{refused} of {count(found)} could not be updated.")
-    if found:
-        click.echo(f"{updated} of {count(found)} updated.")
+        raise Refusal(f"{refused} of {count(seen)} could not be updated.")
+    if seen:
+        click.echo(f"{updated} of {count(seen)} updated.")

@@ -1,18 +1,23 @@
 """Says what a machine lacks for measuring, before anything imports it."""
 
 import os
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 from kgen.errors import Refusal
 
-EXTRA = ("torch", "triton", "rich", "matplotlib")
+EXTRA = ("torch", "triton", "rich")  # What `kgen bench` needs of its extra on every run.
+
+
+def require_packages(purpose: str, names: Sequence[str]) -> None:
+    if missing := [name for name in names if find_spec(name) is None]:
+        raise Refusal(
+            f'{purpose} needs {", ".join(missing)}. In a clone of kgen, run: pip install ".[bench]"'
+        )
 
 
 def require_gpu() -> None:
-    if missing := [name for name in EXTRA if find_spec(name) is None]:
-        raise Refusal(
-            f'measuring needs {", ".join(missing)}. In a clone of kgen, run: pip install ".[bench]"'
-        )
+    require_packages("measuring", ["torch", "triton"])
     import torch
 
     if not torch.cuda.is_available():

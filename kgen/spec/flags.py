@@ -66,7 +66,7 @@ SPEC_PARAMETERS: list[click.Parameter] = [
 
 
 def accepted_flags(op: Op) -> list[str]:
-    """The flags that make sense for an op, beyond --dtype, --no-backward and --name."""
+    """The flags that make sense for an op, beyond those that every op takes."""
     open_epilogue = op.expression is None
     accepted = {
         "--bias": op.bias is not None,

@@ -46,8 +46,10 @@ def check_public_names(spec: Spec) -> None:
 
 def check_rendered_names(spec: Spec, module: str, shim: str) -> None:
     """Reads the rendered code, so that no list of names has to follow the templates."""
+    if not spec.custom_name:
+        return
+    in_module, in_shim = ast.parse(module), ast.parse(shim)
     for name in _chosen_names(spec):
-        in_module, in_shim = ast.parse(module), ast.parse(shim)
         if list(_bound_names(in_module)).count(name) > 1 or _is_hidden(in_module, name):
             raise _clash(spec, name, "is already used in the module")
         if name in _bound_names(in_shim):

@@ -13,7 +13,7 @@ from kgen.measure.contenders import load_module
 from kgen.spec.flags import parse_command
 from kgen.spec.tuning import BY_TORCH, Schedule, Tile
 from kgen.tune import search, space, trial
-from kgen.vendor import files
+from kgen.vendor import files, stamp
 
 SMALL = Tile(16, 32, 32, 4, 3, 1, False, False)
 FIRST, SECOND, THIRD, FOURTH = (Schedule(replace(SMALL, stages=n)) for n in (2, 3, 4, 5))
@@ -51,7 +51,7 @@ def mm(kgen):
     ],
 )
 def test_mistakes_are_reported_before_the_gpu_is_missed(kgen, command, flags, message):
-    Path("module.py").write_text(files.stamp.stamp(parse_command(command), ""))
+    Path("module.py").write_text(stamp.stamp(parse_command(command), ""))
     assert message in kgen(f"tune module.py {flags}", exit_code=2)
 
 
