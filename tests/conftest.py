@@ -1,8 +1,12 @@
-"""Skips the tests that need a GPU where there is none, and says how many there were."""
+"""Runs kgen's commands, and skips the tests that need a GPU where there is none."""
 
+import shlex
 from functools import cache
 
 import pytest
+from click.testing import CliRunner
+
+from kgen.cli import main
 
 NEEDS_GPU = "needs a GPU"
 
@@ -35,3 +39,26 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(
             f"Tests that need a GPU and were skipped: {count}. `make test-gpu` runs them."
         )
+
+
+@pytest.fixture
+def kgen(tmp_path, monkeypatch):
+    """Runs a command in an empty folder, asserts its exit code, and returns its output."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command: str, exit_code: int = 0) -> str:
+        result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)
+        assert result.exit_code == exit_code, result.output
+        return result.output
+
+    return run
+
+
+@pytest.fixture
+def snapshot(tmp_path):
+    """Every file's bytes and identity, to show that a command wrote nothing."""
+    return lambda: {
+        path: (path.read_bytes(), path.stat().st_ino, path.stat().st_mtime_ns)
+        for path in tmp_path.rglob("*")
+        if path.is_file()
+    }

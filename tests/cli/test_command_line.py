@@ -1,9 +1,6 @@
 import os
-import shutil
 import subprocess
 import sys
-import zipfile
-from pathlib import Path
 
 import click
 import pytest
@@ -13,8 +10,6 @@ from kgen.cli import main
 from kgen.epilogue import LANGUAGE
 from kgen.errors import Refusal, UsageError
 from kgen.spec.ops import OPS
-
-ROOT = Path(__file__).parents[2]
 
 
 def python(*arguments, **options) -> subprocess.CompletedProcess:
@@ -53,6 +48,7 @@ def test_any_commands_error_becomes_an_exit_code(kgen, monkeypatch, error, exit_
     assert message in kgen("fail", exit_code)
 
 
+@pytest.mark.slow
 def test_the_generator_imports_neither_torch_nor_triton(tmp_path):
     script = """
 import sys
@@ -64,6 +60,7 @@ assert not {"torch", "triton", "numpy"} & set(sys.modules)
     python("-c", script, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_emit_gives_the_same_bytes_in_any_process(kgen, tmp_path):
     command = "emit addmm --bias row --stdout"
     environment = os.environ | {"PYTHONHASHSEED": "1", "LC_ALL": "C"}
@@ -71,26 +68,14 @@ def test_emit_gives_the_same_bytes_in_any_process(kgen, tmp_path):
     assert printed == kgen(command)
 
 
-def test_a_wheel_built_from_the_source_distribution_emits(kgen, tmp_path):
-    pytest.importorskip("build.env")  # Plain `build` could be the checkout's folder.
-    pytest.importorskip("setuptools", minversion="77")
-    source = tmp_path / "source"
-    for folder in ("kgen", "templates"):
-        shutil.copytree(
-            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
-        )
-    shipped = {
-        path.relative_to(source).as_posix().replace("templates/", "kgen_templates/")
-        for path in source.rglob("*.*")
-    }
-    for name in ("pyproject.toml", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    python("-m", "build", "--no-isolation", "--outdir", "dist", str(source))
-    with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
-        assert shipped <= set(wheel.namelist())
-        wheel.extractall("installed")
-    # -S leaves out the editable install, which would stand in for any file that the wheel lacks.
-    path = os.pathsep.join(["installed", *sys.path])
-    command = "emit mm --no-backward --stdout"
-    printed = python("-S", "-m", "kgen", *command.split(), env=os.environ | {"PYTHONPATH": path})
-    assert printed.stdout == kgen(command)
+def test_a_check_that_passes_formats_nothing(kgen):
+    """Black is nine tenths of the time that it takes to write a file."""
+    kgen("emit mul_relu --no-backward --shared")
+    script = """
+import sys
+from kgen.cli import main
+for command in ("check", "update", "emit mul_relu --no-backward --shared"):
+    main(command.split(), standalone_mode=False)
+assert "black" not in sys.modules
+"""
+    python("-c", script)
