@@ -10,7 +10,8 @@ from unittest import mock
 
 import torch
 
-PRODUCT, SLICE, SUM, COPY = "_product_kernel", "_slice_kernel", "_sum_kernel", "_copy_kernel"
+PRODUCT, SLICE, SUM = "_product_kernel", "_slice_kernel", "_sum_kernel"
+COPY, PLANES = "_copy_kernel", "_split_kernel"
 
 # A path is how operands are loaded, and then what becomes of the last wave of tiles: with
 # "tail" it gets a narrower tile, and with "split" its K is cut into slices.
@@ -18,7 +19,7 @@ HALF_PATHS = ["pointer", "pointer split", "tma", "tma split", "copied"]
 FP32_PATHS = ["pointer", "pointer split", "planes", "planes split"]
 
 # Forced paths use this tile on this many SMs, so that a small product takes several waves.
-SMALL_TILE = {"m": 64, "n": 64, "k": 32, "warps": 4, "stages": 3, "per_sm": 1}
+SMALL_TILE = {"m": 64, "n": 64, "k": 32, "warps": 4, "stages": 3, "per_sm": 1, "swap": False}
 FEW_SMS = 4
 
 
@@ -49,21 +50,27 @@ def products_among(launched):
     return [launch for launch in launched if launch.kernel in (PRODUCT, SLICE)]
 
 
+def runtime(module):
+    """Where a module's common parts are: in the module, or with --shared beside it."""
+    return getattr(module, "_rt", module)
+
+
 def plans_kept(module):
-    return len(module._PLANS)
+    return len(runtime(module)._machine.plans)
 
 
 @contextmanager
 def launches(module, *, run=True):
     """Yields a list that collects the module's launches. Without `run` they do nothing."""
-    launched, call = [], module._Launch.__call__
+    machine, launched = runtime(module)._machine, []
+    real = machine.launch
 
-    def record(launch, *values):
-        launched.append(_describe(module, launch, values))
+    def record(launch, args, device):
+        launched.append(_describe(module, launch, args))
         if run:
-            call(launch, *values)
+            real(launch, args, device)
 
-    with mock.patch.object(module._Launch, "__call__", record):
+    with mock.patch.object(machine, "launch", record):
         yield launched
 
 
@@ -71,27 +78,31 @@ def launches(module, *, run=True):
 def forced(module, path, **tile_changes):
     """Sends every product down `path`, and fails unless that path's kernels then ran."""
     loads, *last_wave = path.split()
-    tma, split = loads != "pointer", "split" in last_wave
+    tma, split, rt = loads != "pointer", "split" in last_wave, runtime(module)
 
-    def choose(problem, gpu):
-        tile = next(tile for tile in module._tiles(problem, gpu) if tile.tma == tma)
-        tile = tile._replace(**SMALL_TILE | tile_changes)
-        tail = tile._replace(n=tile.n // 2) if "tail" in last_wave else tile
-        return module._Schedule(tile, slices=2 if split else 1, tail=tail if last_wave else None)
+    def choose(problem, *_, **__):
+        persistent = tma and getattr(problem, "math", "half") in ("half", "tf32")
+        tile = rt._Tile(**SMALL_TILE | {"tma": tma, "persistent": persistent} | tile_changes)
+        tail = tile._replace(n=tile.n // 2) if "tail" in last_wave else None
+        return rt._Schedule(tile, 2 if split else 1, tail)
 
     with pretending(module, sms=FEW_SMS), _choosing(module, choose), launches(module) as launched:
         yield
     kernels, products = {launch.kernel for launch in launched}, products_among(launched)
     assert {launch.by_tma for launch in products} == {tma}
-    assert (COPY in kernels) == (loads in ("copied", "planes"))
+    assert bool(kernels & {COPY, PLANES}) == (loads in ("copied", "planes"))
     assert (SLICE in kernels) == (SUM in kernels) == split
     assert not last_wave or len(set(products)) > 1
 
 
 @contextmanager
-def pinned(module, tile):
+def pinned(module, tile, slices=1):
     """Runs every product with one tile of the module's own, and fails unless one ran."""
-    with _choosing(module, lambda *_: module._Schedule(tile)), launches(module) as launched:
+
+    def choose(problem, *_, **__):
+        return runtime(module)._Schedule(*problem.fitted([tile]), slices)
+
+    with _choosing(module, choose), launches(module) as launched:
         yield
     assert {launch.by_tma for launch in products_among(launched)} == {tile.tma}
 
@@ -99,34 +110,36 @@ def pinned(module, tile):
 @contextmanager
 def pretending(module, **description):
     """Changes the `arch`, `sms` or `shared` that the planner sees."""
-    real = module._gpu
-    changes = {"_gpu": lambda device: real(device)._replace(**description), "_PLANS": {}}
-    with mock.patch.multiple(module, **changes):
+    machine = runtime(module)._machine
+    real = machine.gpu
+    with mock.patch.multiple(machine, gpu=lambda *x: real(*x)._replace(**description), plans={}):
         yield
 
 
 @contextmanager
 def planned_tiles(module):
     """Yields two sets, which collect the tiles on offer and those chosen. Nothing runs."""
-    offered, chosen, real = set(), set(), module._choose
+    offered, chosen, real = set(), set(), runtime(module)._choose
 
-    def choose(problem, gpu):
-        offered.update(module._tiles(problem, gpu))
-        chosen.add(real(problem, gpu).tile)
-        return real(problem, gpu)
+    def choose(problem, *tiles, **options):
+        offered.update(problem.fitted(tiles[0] if tiles else runtime(module)._TILES))
+        schedule = real(problem, *tiles, **options)
+        chosen.add(schedule.tile)
+        return schedule
 
     with _choosing(module, choose), launches(module, run=False):
         yield offered, chosen
 
 
+@contextmanager
 def _choosing(module, choose):
-    return mock.patch.multiple(module, _choose=choose, _PLANS={})
+    rt = runtime(module)
+    with mock.patch.object(rt, "_choose", choose), mock.patch.object(rt._machine, "plans", {}):
+        yield
 
 
-def _describe(module, launch, values):
+def _describe(module, launch, arguments):
     kernel = launch.kernel
-    arguments = [form and form(value) for form, value in zip(launch.forms, values, strict=False)]
-    arguments += (*values[len(arguments) :], *launch.constants)
     # The interpreter keeps the arguments of triton.jit in `kwargs`.
     general = getattr(kernel, "kwargs", vars(kernel))["do_not_specialize"] or ()
     parameters = inspect.signature(kernel.fn).parameters.values()

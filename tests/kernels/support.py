@@ -9,6 +9,7 @@ import sys
 import tempfile
 import zlib
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -22,12 +23,14 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 CATALOGUE = Path(__file__).parents[2] / "generated"
+SHARED = os.environ.get("KGEN_TEST_SHARED") == "1"  # Every module is emitted with --shared.
 EPS32 = torch.finfo(torch.float32).eps
 
 
 def load(command):
     """The module of a command such as "addmm --bias row", from generated/ if it is there."""
-    return _load(parse_command(command))
+    spec = parse_command(command)
+    return _load(replace(spec, shared=True) if SHARED else spec)
 
 
 def load_function(command):
@@ -48,7 +51,8 @@ def _load(spec):
         return import_file(path, spec.name)
     folder = Path(tempfile.mkdtemp(prefix="kgen-test-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    (folder / path.name).write_text(generate(spec)[path.name])
+    for name, text in generate(replace(spec, shim=False)).items():
+        (folder / name).write_text(text)
     # Several commands can share a file name.
     return import_file(folder / path.name, f"{spec.name}_{zlib.crc32(command.encode()):08x}")
 

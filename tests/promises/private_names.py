@@ -13,30 +13,29 @@ def products_of(module, call, *, arch, sms, shared):
     else a dict of `tile`, `slices` and `tail`. `slices` is 1 where K is not split. `tail` is the
     narrower tile of the last wave, or None. A tile is (m, n, k, warps, stages, tma, persistent).
     """
-    products, choose = [], module._choose
+    products, launch_products = [], module._launch_products
 
     def words(tile):
         return tile.m, tile.n, tile.k, tile.warps, tile.stages, tile.tma, tile.persistent
 
-    def note_schedule(*args):
-        schedule = choose(*args)
-        slices = getattr(schedule, "slices", 1)
-        tail = words(schedule.tail) if schedule.tail and slices == 1 else None
-        products.append({"tile": words(schedule.tile), "slices": slices, "tail": tail})
-        return schedule
+    def note_schedule(plan, kernels, problem, schedule, *args, **named):
+        tail = schedule.tail and words(schedule.tail)
+        products.append({"tile": words(schedule.tile), "slices": schedule.slices, "tail": tail})
+        launch_products(plan, kernels, problem, schedule, *args, **named)
 
-    def plan_afresh(make_plan, tensors, *options):
-        plan = make_plan(*tensors, *options)
-        if getattr(plan, "by_torch", False):
-            products.append("torch")
-        return plan
+    class Pretended(module._Machine):
+        def gpu(self, function, device):
+            return module._Gpu(arch, sms, shared)
 
-    gpu = module._Gpu(arch, sms, shared)
-    with (
-        mock.patch.multiple(
-            module, _gpu=lambda device: gpu, _choose=note_schedule, _planned=plan_afresh
-        ),
-        mock.patch.object(module._Launch, "__call__", lambda *values: None),
-    ):
+        def run(self, *args, **numbers):
+            self.plans.clear()
+            return super().run(*args, **numbers)
+
+        def launch(self, launch, args, device):
+            pass
+
+    changes = {"_machine": Pretended(), "_launch_products": note_schedule}
+    changes["_by_torch"] = lambda values: products.append("torch")
+    with mock.patch.multiple(module, create=True, **changes):
         call()
     return products
