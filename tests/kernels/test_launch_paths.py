@@ -25,7 +25,7 @@ COMMANDS += [
     "baddbmm --bias row --dtype fp32 --activation silu",
 ]
 TAILS = [(command, "tma tail") for command in (ROW, FULL, BADDBMM, LINEAR_GELU, SWIGLU)]
-TAILS += [(COLUMN, "tma tail split"), (BMM, "pointer tail split"), (FP32, "planes tail")]
+TAILS += [(COLUMN, "tma tail"), (BMM, "pointer tail"), (FP32, "planes tail")]
 
 
 def on_every_path(commands):
