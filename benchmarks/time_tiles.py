@@ -1,0 +1,214 @@
+"""Times many tiles on hundreds of shapes, for fit_tiles.py. It needs an H100 for three minutes."""
+
+import importlib.util
+import json
+import math
+import multiprocessing
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from random import Random
+from typing import Any
+from unittest import mock
+
+import click
+import torch
+from unlisted import KINDS
+
+from kgen.cases.case import Case
+from kgen.cases.sheet import read_sheet
+from kgen.measure.inputs import ROTATION_BYTES
+from kgen.measure.timing import capture, replay_ms
+
+ROOT = Path(__file__).parents[1]
+SEED = 1000  # Not the one that `make bench` checks the planner with.
+COUNTS = {"medium": 280, "batched": 100, "decode": 50, "tall_k": 25, "models": 50}
+LIKELY = 26  # So many of the cost model's best schedules are timed, and the best of each old tile.
+
+# The widths to try for each height and number of warps, plain and swapped.
+WIDTHS = {
+    (64, 4): (80, 96, 128, 160, 192, 256, 288, 320, 384),
+    (128, 4): (48, 64, 80, 96, 128, 144, 160, 192),
+    (128, 8): (96, 128, 160, 192, 256, 272, 288, 320, 384),
+    (192, 4): (64, 80, 96, 128),
+    (192, 8): (192, 256),
+    (256, 8): (64, 80, 96, 144, 160, 192),
+}
+OTHERS = (
+    (256, 128, 64, 8, 4, 1, True, True, False),
+    (128, 128, 64, 4, 3, 2, True, False, False),
+    (64, 256, 64, 4, 5, 1, True, True, False),
+    (64, 128, 64, 4, 3, 2, True, True, False),
+    (128, 64, 64, 4, 3, 2, True, True, False),
+    (64, 192, 64, 4, 3, 2, True, False, False),
+    (128, 96, 64, 4, 4, 2, True, False, False),
+    (64, 96, 128, 4, 5, 1, True, False, False),
+    (96, 64, 128, 4, 5, 1, True, False, True),
+    (32, 64, 256, 4, 4, 1, True, False, True),
+    (32, 128, 128, 4, 5, 1, True, False, True),
+    (16, 128, 128, 4, 6, 1, True, False, True),
+    (16, 32, 512, 4, 4, 1, False, False, False),
+    (16, 32, 256, 2, 6, 1, False, False, False),
+    (16, 16, 512, 2, 4, 2, False, False, False),
+    (16, 64, 256, 4, 5, 1, False, False, True),
+    (128, 256, 64, 8, 4, 1, False, False, False),
+    (128, 128, 64, 4, 5, 1, False, False, False),
+    (64, 128, 64, 4, 4, 2, False, False, False),
+    (64, 64, 128, 4, 5, 1, False, False, False),
+)
+
+
+@cache
+def load(batched: bool) -> Any:
+    name = "bmm_fp16" if batched else "mm_bf16"
+    spec = importlib.util.spec_from_file_location(name, ROOT / f"generated/{name}.py")
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@cache
+def candidates() -> list[Any]:
+    module, found = load(False), list(OTHERS)
+    for (height, warps), widths in WIDTHS.items():
+        found += [(height, width, 64, warps, 7, 1, True, False, False) for width in widths]
+        found += [(width, height, 64, warps, 7, 1, True, False, True) for width in widths]
+    return list(dict.fromkeys([*module._TILES, *map(module._Tile._make, found)]))
+
+
+def fitting_cases() -> list[Case]:
+    random, sheet = Random(SEED), read_sheet(ROOT / "benchmarks/speed-cases.csv")
+    cases = [case for case in sheet.cases if case.suite in COUNTS]
+
+    def between(low: int, high: int, grain: int = 1) -> int:
+        return grain * round(math.exp(random.uniform(math.log(low), math.log(high))) / grain)
+
+    def medium() -> Case:
+        while True:
+            m, n, k = between(256, 16384), between(512, 6144, 128), between(512, 6144, 128)
+            if 1e9 < m * n * k < 3e10:
+                return Case(m, n, k, layout=random.choice(("NT", "NN")))
+
+    def batched() -> Case:
+        sizes = (between(64, 1536, random.choice((8, 16, 64, 64))) for _ in "mnk")
+        return Case(*sizes, between(16, 200), random.choice(("NT", "NN")))
+
+    def models() -> Case:
+        m, n, k = between(48, 12000), between(1024, 16384, 256), between(768, 8192, 256)
+        return Case(m, n, k, layout="NT")
+
+    draws = {"medium": medium, "batched": batched, "models": models}
+    for suite, count in COUNTS.items():
+        draw = draws.get(suite) or partial(KINDS[suite], random)
+        cases += [replace(draw(), suite=f"random_{suite}") for _ in range(count)]
+    return cases
+
+
+def operands(case: Case, device: str = "cuda") -> list[torch.Tensor]:
+    assert case.k and case.layout
+    batch, dtype = ([case.batch], torch.float16) if case.batch else ([], torch.bfloat16)
+    found = []
+    for shape, order in zip([(case.m, case.k), (case.k, case.n)], case.layout, strict=True):
+        x = torch.randn(*batch, *shape[:: 1 if order == "N" else -1], dtype=dtype, device=device)
+        found.append(x if order == "N" else x.mT)
+    return found
+
+
+def problem_of(case: Case) -> Any:
+    module, (a, b) = load(bool(case.batch)), operands(case, "meta")
+    out = a.new_empty(*a.shape[:-1], b.shape[-1])
+    return module._describe(module._Gpu("sm_90", 132, 232448), a, b, out)
+
+
+def likely_schedules(case: Case) -> list[Any]:
+    """Of a few kinds apart, so that a poor model still shows what each kind can do."""
+    module, problem = load(bool(case.batch)), problem_of(case)
+    cost = partial(module._cost, problem)
+    own = sorted(problem.schedules(module._TILES), key=cost)
+    others = [x for x in sorted(problem.schedules(candidates()), key=cost) if not x.tail]
+    if case.layout == "TN" or case.batch or case.m > 64:
+        others = [x for x in others if x.slices == 1 or x.tile[:3] in {t[:3] for t in OTHERS}]
+    sharing = [x for x in others if x.tile.per_sm > 1 or x.tile.persistent]
+    pointers = [x for x in others if not x.tile.tma]
+    found = own[:10] + others[:LIKELY] + sharing[:6] + pointers[:3]
+    return [x for x in dict.fromkeys(found) if cost(x) < 1.9 * cost(others[0])]
+
+
+def forced(module: Any, schedule: Any) -> Any:
+    module._machine.plans.clear()
+    return mock.patch.object(module, "_choose", lambda *_: schedule)
+
+
+def check(work: list[tuple[Case, tuple]]) -> Iterator[str]:
+    """Compiles schedules, and says which of them fail or give a wrong result."""
+    for case, (tile, slices, tail) in work:
+        module, (a, b) = load(bool(case.batch)), operands(case)
+        try:
+            with forced(module, module._Schedule(module._Tile(*tile), slices, tail and module._Tile(*tail))):
+                error = (module._run(a, b, None) - a @ b).abs().max().item()
+            assert error < 0.05 * a.shape[-1] ** 0.5, f"off by {error}"
+        except Exception as failure:
+            yield f"{case.shape} {case.layout} {tile} {slices}: {str(failure)[-300:]}"
+
+
+def check_share(share: int) -> list[str]:
+    found = list(check(WORK[share]))
+    torch.cuda.empty_cache()
+    return found
+
+
+WORK: list[list] = []
+
+
+def time_case(case: Case, schedules: list[Any]) -> dict[str, Any]:
+    module, sets = load(bool(case.batch)), [operands(case)]
+    count = min(math.ceil(ROTATION_BYTES / sum(x.nbytes for x in sets[0])), 24)
+    sets += [[x.clone() for x in sets[0]] for _ in range(count - 1)]
+    sets *= math.ceil(min(8, 3e11 / (case.m * case.n * case.k * (case.batch or 1))) / count)
+
+    def ns(function: Any) -> int:
+        graph = capture([partial(function, *each) for each in sets])
+        ms = replay_ms(graph, max(1, round(1.5 / replay_ms(graph, 1))))
+        return round(1e6 * ms / len(sets))
+
+    before, times = ns(torch.matmul), []
+    for schedule in schedules:
+        try:
+            with forced(module, schedule):
+                times.append([*schedule, ns(lambda a, b: module._run(a, b, None))])
+        except Exception as failure:
+            click.echo(f"{case.shape} {schedule}: {str(failure)[-100:]}")
+    sizes = case.batch, case.m, case.n, case.k
+    found = {"suite": case.suite, "sizes": sizes, "layout": case.layout, "times": times}
+    return found | {"problem": problem_of(case), "torch": [before, ns(torch.matmul)]}
+
+
+@click.command(help=__doc__)
+@click.argument("record", type=click.File("w"))
+def main(record: Any) -> None:
+    planned = [(case, likely_schedules(case)) for case in fitting_cases()]
+    kernels: dict[tuple, dict] = {}  # One case for each kernel, grouped so that none is built twice.
+    for case, schedules in planned:
+        for tile, slices, tail in schedules:
+            kind = slices > 1, tail, problem_of(case)[5:], case.n % 16, case.m <= 64, case.m % 16 > 0
+            plain = tuple(tile), slices, tail and tuple(tail)
+            kernels.setdefault((tile, bool(case.batch), case.layout), {})[kind] = case, plain
+    WORK.extend(sorted((list(x.values()) for x in kernels.values()), key=len, reverse=True))
+    click.echo(f"{len(planned)} cases, {sum(len(x) for _, x in planned)} schedules")
+    # Forked before CUDA starts, the workers need not import torch again.
+    with multiprocessing.get_context("fork").Pool(os.cpu_count()) as pool:
+        for failures in pool.imap_unordered(check_share, range(len(WORK))):
+            for failure in failures:
+                click.echo(failure)
+    click.echo("Compiled")
+    Random(SEED).shuffle(planned)  # So that a run that is cut short has every suite.
+    for case, schedules in planned:
+        print(json.dumps(time_case(case, schedules)), file=record, flush=True)
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()
