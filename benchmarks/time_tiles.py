@@ -23,38 +23,28 @@ from kgen.measure.inputs import ROTATION_BYTES
 from kgen.measure.timing import capture, replay_ms
 
 ROOT = Path(__file__).parents[1]
-SEED = 1000  # Not the one that `make bench` checks the planner with.
-COUNTS = {"medium": 280, "batched": 100, "decode": 50, "tall_k": 25, "models": 50}
-LIKELY = 26  # So many of the cost model's best schedules are timed, and the best of each old tile.
+SEED = 1001  # Not the one that `make bench` checks the planner with.
+COUNTS = {"medium": 240, "batched": 100, "decode": 60, "tall_k": 25, "models": 50}
+LIKELY = 30  # So many of the cost model's best schedules are timed, and the best of each old tile.
 
 # The widths to try for each height and number of warps, plain and swapped.
 WIDTHS = {
-    (64, 4): (80, 96, 128, 160, 192, 256, 288, 320, 384),
-    (128, 4): (48, 64, 80, 96, 128, 144, 160, 192),
-    (128, 8): (96, 128, 160, 192, 256, 272, 288, 320, 384),
-    (192, 4): (64, 80, 96, 128),
-    (192, 8): (192, 256),
-    (256, 8): (64, 80, 96, 144, 160, 192),
+    (64, 4): (128, 160, 192, 288, 320, 384),
+    (128, 4): (64, 96, 192),
+    (128, 8): (320,),
+    (192, 4): (128,),
+    (192, 8): (256,),
 }
 OTHERS = (
-    (256, 128, 64, 8, 4, 1, True, True, False),
     (128, 128, 64, 4, 3, 2, True, False, False),
     (64, 256, 64, 4, 5, 1, True, True, False),
-    (64, 128, 64, 4, 3, 2, True, True, False),
     (128, 64, 64, 4, 3, 2, True, True, False),
-    (64, 192, 64, 4, 3, 2, True, False, False),
-    (128, 96, 64, 4, 4, 2, True, False, False),
-    (64, 96, 128, 4, 5, 1, True, False, False),
-    (96, 64, 128, 4, 5, 1, True, False, True),
     (32, 64, 256, 4, 4, 1, True, False, True),
     (32, 128, 128, 4, 5, 1, True, False, True),
-    (16, 128, 128, 4, 6, 1, True, False, True),
     (16, 32, 512, 4, 4, 1, False, False, False),
-    (16, 32, 256, 2, 6, 1, False, False, False),
     (16, 16, 512, 2, 4, 2, False, False, False),
     (16, 64, 256, 4, 5, 1, False, False, True),
     (128, 256, 64, 8, 4, 1, False, False, False),
-    (128, 128, 64, 4, 5, 1, False, False, False),
     (64, 128, 64, 4, 4, 2, False, False, False),
     (64, 64, 128, 4, 5, 1, False, False, False),
 )
@@ -104,7 +94,9 @@ def fitting_cases() -> list[Case]:
     for suite, count in COUNTS.items():
         draw = draws.get(suite) or partial(KINDS[suite], random)
         cases += [replace(draw(), suite=f"random_{suite}") for _ in range(count)]
-    return cases
+    cases += [Case(1, n, k, layout="NT", suite="narrow") for n in (256, 512, 1024, 2048) for k in (1024, 4096, 14336)]
+    large = {(c.m, c.n, c.k) for c in sheet.cases if c.suite == "large_column"}
+    return cases + [Case(*x, layout="NN", suite="large") for x in sorted(large) if math.prod(x) < 6e11]
 
 
 def operands(case: Case, device: str = "cuda") -> list[torch.Tensor]:
@@ -129,12 +121,10 @@ def likely_schedules(case: Case) -> list[Any]:
     cost = partial(module._cost, problem)
     own = sorted(problem.schedules(module._TILES), key=cost)
     others = [x for x in sorted(problem.schedules(candidates()), key=cost) if not x.tail]
-    if case.layout == "TN" or case.batch or case.m > 64:
-        others = [x for x in others if x.slices == 1 or x.tile[:3] in {t[:3] for t in OTHERS}]
     sharing = [x for x in others if x.tile.per_sm > 1 or x.tile.persistent]
     pointers = [x for x in others if not x.tile.tma]
-    found = own[:10] + others[:LIKELY] + sharing[:6] + pointers[:3]
-    return [x for x in dict.fromkeys(found) if cost(x) < 1.9 * cost(others[0])]
+    found = own[:8] + others[:LIKELY] + sharing[:6] + pointers[:5]
+    return [x for x in dict.fromkeys(found) if cost(x) < 2.2 * cost(others[0])]
 
 
 def forced(module: Any, schedule: Any) -> Any:
