@@ -1,4 +1,4 @@
-"""The two measurements that `kgen bench` does not make."""
+"""The measurements that `kgen bench` does not make."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,12 +9,14 @@ from torch import Tensor
 
 from kgen.cases.jobs import Job
 from kgen.measure.accuracy import check
-from kgen.measure.contenders import contender, load_module, step
-from kgen.measure.inputs import Tensors, make_grad, make_inputs
+from kgen.measure.contenders import RESULT, contender, load_module, step
+from kgen.measure.inputs import Tensors, make_grad, make_inputs, make_sets
 from kgen.measure.results import Timing
-from kgen.measure.timing import take_turns, time_pair
+from kgen.measure.timing import glance, take_turns, time_pair
 
-BURST = 100  # Well under the thousand launches that CUDA queues before it makes the host wait.
+# The host waits for the GPU only once about a thousand launches are queued. A burst starts on an
+# empty queue, holds a few hundred at most, and is timed without waiting for them.
+BURST = 100
 HOST_ROUNDS = 30
 
 
@@ -28,6 +30,27 @@ def host_time(job: Job, *, requires_grad: bool) -> Iterator[Timing]:
         for function in (torch.addmm, load_module(job.target.path).addmm)
     )
     yield Timing("torch", *take_turns(theirs, ours, HOST_ROUNDS), whole_call=False)
+
+
+def layer_time(job: Job, *, grad_enabled: bool) -> Iterator[Timing]:
+    """The host's time to enqueue the module's `Linear` on one token, against `nn.Linear`'s."""
+    tensors = make_inputs(job)
+    token = tensors["input"][None]
+    plain = torch.nn.Linear(token.shape[-1], job.case.n, device="meta")
+    plain.weight, plain.bias = (torch.nn.Parameter(tensors[name]) for name in ("weight", "bias"))
+    layer = load_module(job.target.path).Linear.from_linear(plain)
+    with torch.set_grad_enabled(grad_enabled):
+        layer(token)  # A later call may take a shorter path, and that is the one to check.
+        check(job, lambda *_: {RESULT: layer(token)[0].detach()}, tensors, None)
+        theirs, ours = (partial(_burst_us, partial(each, token)) for each in (plain, layer))
+        times = take_turns(theirs, ours, HOST_ROUNDS)
+    yield Timing("torch", *times, whole_call=False)
+
+
+def torch_us(job: Job) -> float:
+    """Roughly what the baseline will be reported to take."""
+    function = contender(job, "torch")
+    return glance([partial(step, function, *each) for each in make_sets(job)])
 
 
 def backward_function(job: Job) -> Iterator[Timing]:

@@ -2,11 +2,13 @@
 
 import csv
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import click
+from pointer import PointerTarget
 from unlisted import unlisted_cases
 
 from kgen.cases.case import Case
@@ -18,7 +20,7 @@ from kgen.measure import machine
 from kgen.measure.results import Result, Timing, summarise
 from kgen.spec.flags import parse_command
 from kgen.spec.ops import OPS
-from kgen.vendor.files import generate
+from kgen.vendor.files import generate, read_spec
 
 FOLDER = Path(__file__).parent
 CASE_FILES = ("speed-cases.csv", "further-cases.csv")
@@ -30,7 +32,7 @@ class Suite:
     floor: float | None  # For the geometric mean against the first baseline.
     goal: float | None
     case_floor: float | None
-    method: str  # forward, training, tf32, host, host_grad or backward_function.
+    method: str  # forward, training, tf32, pointer, backward_function, host[_grad], layer[_grad].
     baselines: tuple[str, ...]  # `plain` is the same module without the emit_flags.
     emit_flags: str
 
@@ -67,41 +69,69 @@ def choose_suites(names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def make_jobs(names: Sequence[str], seed: int, folder: Path) -> list[Job]:
-    """Emits the modules that the suites need into the folder."""
+@dataclass(frozen=True)
+class Modules:
+    """The folder that the suites' modules are emitted into, or are taken from if `ready`."""
+
+    folder: Path
+    ready: bool = False
+
+    def target(self, command: str, pointer: bool = False) -> Target:
+        spec = parse_command(command)
+        path = self.folder / ("pointer" * pointer) / f"{spec.name}.py"
+        if self.ready:
+            if pointer:
+                raise UsageError("--modules cannot run the suite pointer. Choose others by --suite")
+            if not path.is_file():
+                raise UsageError(
+                    f"there is no {path}. Choose other suites, or add it: "
+                    f"kgen emit {command.strip()} -o {self.folder}"
+                )
+            return Target(path, read_spec(path))
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(generate(spec)[path.name], encoding="utf-8")
+        return (PointerTarget if pointer else Target)(path, spec)
+
+
+def make_jobs(
+    names: Sequence[str],
+    seed: int,
+    modules: Modules,
+    torch_us: Callable[[Job], float] | None = None,
+) -> list[Job]:
+    def job(case: Case) -> Job:
+        return _job(SUITES[str(case.suite)], case, modules)
+
     cases = [case for name in CASE_FILES for case in read_sheet(FOLDER / name).cases]
-    cases += unlisted_cases(seed, cases)
-    return [_job(SUITES[name], c, folder) for name in names for c in cases if c.suite == name]
+    timer = (lambda case: torch_us(job(case))) if torch_us else None
+    cases += unlisted_cases(seed, cases, timer, names)
+    return [job(case) for name in names for case in cases if case.suite == name]
 
 
-def _job(suite: Suite, case: Case, folder: Path) -> Job:
+def _job(suite: Suite, case: Case, modules: Modules) -> Job:
     op, _, activation = (case.op, "", "") if case.op in OPS else str(case.op).partition("_")
     flags = {"--dtype": case.dtype, "--bias": case.bias, "--activation": activation}
     command = " ".join([str(op), *(f"{flag} {value}" for flag, value in flags.items() if value)])
+    target = modules.target(f"{command} {suite.emit_flags}", suite.method == "pointer")
     return replace(
-        make_job(_emit(f"{command} {suite.emit_flags}", folder), case),
+        make_job(target, case),
         backward=suite.method in ("training", "backward_function"),
         tf32=suite.method == "tf32",
-        baselines=tuple(_emit(command, folder) if b == "plain" else b for b in suite.baselines),
+        baselines=tuple(modules.target(command) if b == "plain" else b for b in suite.baselines),
     )
 
 
-def _emit(command: str, folder: Path) -> Target:
-    spec = parse_command(command)
-    path = folder / f"{spec.name}.py"
-    if not path.exists():
-        path.write_text(generate(spec)[path.name], encoding="utf-8")
-    return Target(path, spec)
-
-
 def by_method(job: Job) -> Iterator[Timing]:
-    from methods import backward_function, host_time
+    from methods import backward_function, host_time, layer_time
 
     from kgen.bench.run import device_time
 
     method = SUITES[job.suite].method
     if method.startswith("host"):
         return host_time(job, requires_grad=method == "host_grad")
+    if method.startswith("layer"):
+        return layer_time(job, grad_enabled=method == "layer_grad")
     return backward_function(job) if method == "backward_function" else device_time(job)
 
 
@@ -129,16 +159,26 @@ def judge(results: Sequence[Result]) -> tuple[list[tuple[str, ...]], list[str]]:
     return rows, missed
 
 
-def run(names: Sequence[str], seed: int, json_path: Path | None, plot_path: Path | None) -> None:
+def run(
+    names: Sequence[str],
+    seed: int,
+    ready: Path | None,
+    json_path: Path | None,
+    plot_path: Path | None,
+) -> None:
     names = choose_suites(names)
     check_outputs(json_path, plot_path)
+    if ready:  # Finds a missing module, with no need of a GPU.
+        make_jobs(names, seed, Modules(ready, ready=True))
     machine.require_gpu()
+
+    from methods import torch_us
 
     from kgen.bench.report import Report
     from kgen.bench.run import measure
 
     with tempfile.TemporaryDirectory(prefix="kgen-bench-") as folder:
-        jobs = make_jobs(names, seed, Path(folder))
+        jobs = make_jobs(names, seed, Modules(ready or Path(folder), bool(ready)), torch_us)
         report = Report(jobs, json_path)
         measure(jobs, report, by_method)
     report.finish(plot_path)
@@ -159,10 +199,17 @@ def run(names: Sequence[str], seed: int, json_path: Path | None, plot_path: Path
     help="A suite, or a family such as large or unlisted. Repeatable. Default all.",
 )
 @click.option("--seed", default=0, help="Draws the unlisted shapes. Default 0.")
+@click.option(
+    "--modules",
+    "ready",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Measure the modules in this folder, such as another version's, and emit none.",
+)
 @output_options
-def main(names: Sequence[str], seed: int, json_path: Path | None, plot_path: Path | None) -> None:
+def main(**options: Any) -> None:
     try:
-        run(names, seed, json_path, plot_path)
+        run(**options)
     except UsageError as error:
         raise click.UsageError(str(error)) from None
     except Refusal as error:

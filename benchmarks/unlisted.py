@@ -1,32 +1,72 @@
-"""Random shapes of the kinds that real models have, to try the planner where it was not tuned."""
+"""Random shapes, to try the planner where it was not fitted."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from itertools import count, islice
+from itertools import islice
+from math import exp, log
 from random import Random
+from typing import NamedTuple
 
 from kgen.cases.case import Case
+from kgen.errors import Refusal
 
-CASES_PER_KIND = 10
-WIDTHS = (384, 512, 640, 768, 896, 1024, 1152, 1280, 1536, 1600, 2048, 2560, 3072)
 LLM_WIDTHS = (2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192)
+MEDIUM_US = (8, 75)  # What torch may take for a mid-sized case.
+MOST_DRAWS = 1000
 
 
-def unlisted_cases(seed: int, listed: Collection[Case]) -> list[Case]:
+class Kind(NamedTuple):
+    draw: Callable[[Random], Case]
+    layouts: tuple[str, ...]
+    each: int  # Cases for each layout.
+    torch_us: tuple[float, float] | None = None
+
+
+def unlisted_cases(
+    seed: int,
+    listed: Collection[Case],
+    torch_us: Callable[[Case], float] | None = None,
+    suites: Collection[str] | None = None,
+) -> list[Case]:
+    """Without `torch_us`, which times torch on a case, cases of any duration are kept."""
     taken = {case.shape for case in listed}
 
-    def fresh(cases: Iterator[Case]) -> Iterator[Case]:
-        for case in cases:
+    def kept(suite: str, kind: Kind, layout: str) -> Iterator[Case]:
+        # A stream of its own, so that a case timed at the edge of the range shifts no others.
+        random = Random(f"{seed} {suite} {layout}")
+        for _ in range(MOST_DRAWS):
+            case = kind.draw(random)
+            op = "bmm" if case.batch else "mm"
+            case = replace(case, layout=layout, suite=suite, op=op, dtype="bf16")
             if case.shape not in taken:
                 taken.add(case.shape)
-                yield case
+                limits = kind.torch_us
+                if not (limits and torch_us) or limits[0] <= torch_us(case) <= limits[1]:
+                    yield case
+        raise Refusal(f"too few shapes of {suite} take torch {kind.torch_us} us on this GPU")
 
-    random, found = Random(seed), []
-    for kind, draw in KINDS.items():
-        for case in islice(fresh(draw(random) for _ in count()), CASES_PER_KIND):
-            op = "bmm" if case.batch else "mm"
-            found.append(replace(case, suite=f"unlisted_{kind}", op=op, dtype="bf16"))
-    return found
+    return [
+        case
+        for suite, kind in KINDS.items()
+        if suites is None or suite in suites
+        for layout in kind.layouts
+        for case in islice(kept(suite, kind, layout), kind.each)
+    ]
+
+
+def draw_medium(random: Random) -> Case:
+    n, k = (_log_uniform(random, 512, 6144, 128) for _ in "nk")
+    return Case(_log_uniform(random, 256, 16384), n, k, layout=random.choice(("NT", "NN")))
+
+
+def draw_batched(random: Random) -> Case:
+    """Rows stay multiples of 16 bytes: on others torch is slow, which would flatter us."""
+    m, n, k = (_log_uniform(random, 64, 1536, random.choice((64, 64, 8))) for _ in "mnk")
+    return Case(m, n, k, _log_uniform(random, 16, 200), random.choice(("NT", "NN")))
+
+
+def _log_uniform(random: Random, least: int, most: int, grain: int = 1) -> int:
+    return grain * round(exp(random.uniform(log(least), log(most))) / grain)
 
 
 def _layer(random: Random, widths: tuple[int, ...]) -> tuple[int, int]:
@@ -40,29 +80,15 @@ def _decode(random: Random) -> Case:
     return Case(round(2 ** random.uniform(0, 6)), *_layer(random, LLM_WIDTHS), layout="NT")
 
 
-def _medium(random: Random) -> Case:
-    return Case(round(2 ** random.uniform(7, 13.5)), *_layer(random, WIDTHS), layout="NT")
-
-
 def _tall_k(random: Random) -> Case:
     """A weight's gradient, summed over the tokens."""
     tokens = 1024 * round(2 ** random.uniform(3, 7))
     return Case(*_layer(random, (128, 192, 256, 384, 512, 768, 1024)), tokens, layout="TN")
 
 
-def _batched(random: Random) -> Case:
-    """Attention's two products, many tiny interactions, or a mixture of experts."""
-    heads = random.choice((8, 12, 16, 32)) * random.choice((2, 4, 8, 16))
-    length, head = random.choice((128, 200, 256, 384, 512, 768)), random.choice((64, 80, 96, 128))
-    features, tokens = random.randint(16, 64), 64 * random.randint(2, 16)
-    return random.choice(
-        (
-            Case(length, length, head, heads, "NT"),
-            Case(length, head, length, heads, "NN"),
-            Case(features, features, head, 1024 * random.randint(1, 8), "NT"),
-            Case(tokens, *_layer(random, (512, 768, 1024)), random.choice((8, 16, 32)), "NT"),
-        )
-    )
-
-
-KINDS = {"decode": _decode, "medium": _medium, "tall_k": _tall_k, "batched": _batched}
+KINDS = {
+    "unlisted_decode": Kind(_decode, ("NT",), 10),
+    "unlisted_medium": Kind(draw_medium, ("NT", "NN"), 12, MEDIUM_US),
+    "unlisted_tall_k": Kind(_tall_k, ("TN",), 10),
+    "unlisted_batched": Kind(draw_batched, ("NT", "NN"), 12),
+}
