@@ -13,15 +13,14 @@ from torch import Tensor
 
 from kgen.cases.jobs import Job
 from kgen.measure.contenders import RESULT, step
-from kgen.measure.expression import switches
 from kgen.measure.inputs import Tensors, operands, result_axes, shape_of
-from kgen.measure.reference import epilogue_values, reference
+from kgen.measure.reference import reference
+from kgen.measure.switches import near_switch
 
 Sample = dict[str, Tensor]  # The indices kept along the axis m, the axis n, or both.
 
 SAMPLE_SIZE = 256
 REORDERING = 4 * torch.finfo(torch.float32).eps
-SWITCH_MARGIN = 1 / 64  # More than bfloat16 rounds an `x` of the size that the inputs give.
 
 
 class WrongResult(Exception):
@@ -44,7 +43,7 @@ def check(
     def widened(sample: Sample) -> Tensors:
         return {name: _take(t, axes[name], sample).double() for name, t in tensors.items()}
 
-    unsure = [_near_switch(job, widened(sample)) for sample in samples]
+    unsure = [near_switch(job, widened(sample)) for sample in samples]
     if grad is not None and job.spec.epilogue:
         grad = grad.clone()
         for dim, index, mask in zip((-2, -1), (rows["m"], columns["n"]), unsure, strict=True):
@@ -83,17 +82,6 @@ def _take(tensor: Tensor, axes: str, sample: Sample) -> Tensor:
     for axis in sample.keys() & set(axes):
         tensor = tensor.index_select(axes.index(axis), sample[axis])
     return tensor
-
-
-def _near_switch(job: Job, tensors: Tensors) -> Tensor:
-    """Where rounding `x` may pick the other branch, as at relu's 0. Either is right there."""
-    near = next(iter(tensors.values())).new_zeros((), dtype=torch.bool)
-    if job.spec.epilogue and (terms := list(switches(job.spec.epilogue.text))):
-        values = epilogue_values(job)(tensors)
-        below, above = (values | {"x": values["x"] + sign * SWITCH_MARGIN} for sign in (-1, 1))
-        for term in terms:
-            near = near | ((term(below) > 0) != (term(above) > 0))
-    return near
 
 
 def _magnitude(job: Job, sizes: Tensors) -> Tensor:

@@ -5,13 +5,14 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kgen.measure import accuracy
 from kgen.measure.accuracy import WrongResult, check
 from kgen.measure.contenders import RESULT, contender, step
-from kgen.measure.expression import to_torch
 from kgen.measure.inputs import flops, make_grad, make_inputs, make_sets, moved_bytes
 from kgen.measure.reference import reference
+from kgen.measure.switches import near_switch
 
 CAPPED = 'linear --name f --epilogue "c * tanh(x / c) + s" --input c:scalar --input s:full'
 GATE = 'pointwise --name f --epilogue "where(x > y, x * z, 1)" --input y:row --input z:column'
@@ -89,6 +90,60 @@ def test_either_side_of_a_kink_is_right(job_of):
     check(job, nudged, tensors, make_grad(job))
 
 
+@pytest.mark.parametrize(
+    ("text", "near"),
+    [
+        ("clamp(x, None, s)", [0, 0, 1, 0]),
+        ("where(x > 1, abs(x), relu(s))", [1, 1, 0, 0]),
+        ("maximum(2 * x, 2) * s", [0, 1, 0, 0]),
+        ("tanh(x) * s", [0, 0, 0, 0]),
+    ],
+)
+def test_only_what_is_near_a_kink_is_let_off(job_of, text, near):
+    job = job_of(f'pointwise --name f --epilogue "{text}" --input s:scalar', "1,4")
+    found = near_switch(job, {"x": torch.tensor([0.01, 0.99, 1.51, 1.53])})
+    assert found.expand(4).tolist() == near
+
+
+@pytest.mark.parametrize(
+    ("command", "shape", "ops"),
+    [
+        ("mm", "3,4,5", "mm"),
+        ("bmm", "2,3,4,5", "bmm"),
+        ("addmm", "3,4,5", "addmm"),
+        ("baddbmm", "2,3,4,5", "baddbmm"),
+        ("linear --activation gelu_tanh", "3,4,5", "t addmm gelu"),
+        ("swiglu", "3,4,5", "t mm t mm silu mul"),
+        ("mul_relu", "3,4", "unsqueeze mul relu"),
+        (CAPPED, "3,4,5", "t addmm div tanh mul add"),
+    ],
+)
+def test_the_baseline_runs_only_the_ops_that_a_user_would_write(job_of, command, shape, ops):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op.overloadpacket.__name__)
+            return op(*args, **kwargs or {})
+
+    job, seen = job_of(command, shape), []
+    function, tensors = contender(job, "torch"), make_inputs(job)
+    with Recorder():
+        function(tensors)
+    assert seen == ops.split()
+
+
+@pytest.mark.slow
+def test_the_reference_compiles_as_one_graph(job_of, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(eagerly, torch.compile))
+    job = job_of(CAPPED, "3,4,5", backward=True)
+    inputs = make_inputs(job), make_grad(job)
+    found, expected = (step(contender(job, name), *inputs) for name in ("compile", "torch"))
+    torch.testing.assert_close(found, expected)
+
+
+def eagerly(compile, function, options, **flags):
+    return compile(function, backend="aot_eager", **flags)
+
+
 def test_nan_must_be_where_torch_has_it(job_of):
     job = job_of('pointwise --name f --epilogue "sqrt(x)"', "8,8")
     tensors = make_inputs(job)
@@ -104,12 +159,13 @@ def test_nan_must_be_where_torch_has_it(job_of):
         ("maximum(x, 0) + minimum(s, x)", [-2, 1, 5]),
         ("clamp(x, None, 1) + clamp(x, min=s)", [0, 2.5, 4]),
         ("where(x >= 0.5, 1, 0) * sqrt(8 * s) + where(s != 2, 7, abs(x))", [2, 4.5, 7]),
-        ("gelu(x)", [-0.0455003, 0.3457312, 2.9959503]),
-        ("gelu_tanh(x)", [-0.0454023, 0.3457140, 2.9963627]),
+        ("gelu(x) * s / 2", [-0.0455003, 0.3457312, 2.9959503]),
+        ("gelu_tanh(x) * s / 2", [-0.0454023, 0.3457140, 2.9963627]),
     ],
 )
-def test_expressions_have_torchs_values(text, expected):
-    found = to_torch(text)({"x": torch.tensor([-2, 0.5, 3]), "s": 2.0})
+def test_expressions_have_torchs_values(job_of, text, expected):
+    job = job_of(f'pointwise --name f --epilogue "{text}" --input s:full', "1,3")
+    found = reference(job)({"x": torch.tensor([-2, 0.5, 3]), "s": torch.full((3,), 2.0)})
     assert found.tolist() == pytest.approx(expected, abs=2e-6)
 
 

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from kgen.cli import main
 from kgen.measure import contenders, machine
 from kgen.spec.flags import parse_command
-from kgen.vendor.files import generate
+from kgen.vendor.files import emit, generate
 from kgen.vendor.stamp import stamp
 
 FAULTY_MM = """
@@ -84,6 +84,7 @@ def test_without_the_extra_it_says_what_to_install():
     assert done.returncode == 1 and b'pip install ".[bench]"' in done.stderr
 
 
+@pytest.mark.slow
 def test_failed_cases_are_reported_and_the_rest_are_timed(fake_gpu):
     Path("cases.csv").write_text("m,n,k,dtype\n2,8,8,\n3,8,8,\n4,8,8,\n5,8,8,fp32")
     result = bench(f"{write('mm', FAULTY_MM)} --cases cases.csv --json out.json --plot out.svg")
@@ -110,6 +111,7 @@ def test_a_cut_off_run_keeps_its_results(fake_gpu):
     assert result.exit_code == 1 and "8x8x8" in result.output and len(timings()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "arguments"),
     [
@@ -120,6 +122,16 @@ def test_a_cut_off_run_keeps_its_results(fake_gpu):
 def test_generated_modules_pass_with_backward(fake_gpu, command, arguments):
     result = bench(f"{write(command)} {arguments} --backward")
     assert result.exit_code == 0, result.output
+
+
+@pytest.mark.slow
+def test_shared_modules_run_on_their_own_folders_runtime(fake_gpu):
+    for folder in ("one", "two"):
+        emit(parse_command("mm --shared"), Path(folder))
+    with Path("two/_kgen_runtime.py").open("a") as runtime:
+        runtime.write("_machine.run = lambda *args, **numbers: 1 / 0\n")
+    result = bench("one/mm_bf16.py two/mm_bf16.py --shape 24,32,16 --backward --json out.json")
+    assert "ZeroDivisionError" in result.output and [len(each) for each in timings()] == [1, 0]
 
 
 @pytest.mark.gpu
