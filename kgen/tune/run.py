@@ -11,7 +11,7 @@ import click
 
 from kgen.cases.jobs import Job
 from kgen.measure.compiling import compile_ahead
-from kgen.measure.contenders import load_module, matmul_precision
+from kgen.measure.contenders import matmul_precision
 from kgen.measure.results import describe
 from kgen.spec.tuning import BY_TORCH, Product, Schedule
 from kgen.spec.variant import Spec
@@ -46,7 +46,7 @@ def run(
 ) -> Results:
     """`folder` is for scratch files."""
     trial = write_trial(spec, folder)
-    results = Results(load_module(trial.path)._coarse)
+    results = Results(trial.coarse)
     tasks = _distinct_tasks([replace(job, target=trial) for job in jobs], results)
     if "triton" in backends:
         _compete(spec, tasks, space, backends, results)

@@ -1,16 +1,14 @@
 """The schedules that are worth trying for a product, the most promising first."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import astuple, fields
-from itertools import islice, product
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice, product, zip_longest
 from math import log2
-from typing import Any
-from unittest import mock
 
-from kgen.spec.tuning import BLOCK_SIZES, TILE_HEIGHTS, Schedule, Tile
-from kgen.spec.tuning_rules import misfit
+from kgen.spec.tuning import BLOCK_SIZES, TILE_HEIGHTS, TILE_WIDTHS, Schedule, Tile
 from kgen.tune.trial import Task
+
+Shape = tuple[int, int, bool]  # A tile's m, n and swap.
 
 # How many are taken of the module's own schedules, and of those with tiles that it lacks.
 SPACES = {"default": (12, 8), "full": (50, 250)}
@@ -18,83 +16,87 @@ LEADERS = 4  # New tiles are tried in the order of their likeness to the planner
 MAX_STAGES = 8
 SUMS_PER_THREAD = range(8, 201)  # With more than this, registers spill.
 SUMS_PER_SM = 51200
+BARRIER_BYTES = 2048
+WGMMA_ROWS = 64
 
 
 def candidates(task: Task, space: str) -> list[Schedule]:
     """Never the planner's own choice."""
-    module, problem, gpu = task.module, task.problem, task.gpu
     own_count, new_count = SPACES[space]
-    ranked = sorted(module._schedules(problem, gpu), key=lambda s: module._cost(problem, gpu, s))
-    seen = set(_storable(task, ranked[:1]))
+    ranked, seen = task.ranked(task.tiles), {task.planned}
 
-    def unseen(planned: Any) -> Iterator[Schedule]:
-        for schedule in _storable(task, planned):
-            if schedule not in seen:
+    def unseen(schedules: Iterable[Schedule | None]) -> Iterator[Schedule]:
+        for schedule in schedules:
+            if schedule and schedule not in seen:
                 seen.add(schedule)
                 yield schedule
 
     own = list(islice(unseen(ranked), own_count))
-    leaders = list(dict.fromkeys(schedule.tile for schedule in ranked))[:LEADERS]
+    leaders = list(dict.fromkeys(each.tile for each in ranked if each.tile))[:LEADERS]
     tiles = sorted(_new_tiles(task), key=lambda tile: _distance(tile, leaders))
-    return own + list(islice(unseen(s for t in tiles for s in _schedules_of(task, t)), new_count))
+    # The cost model knows which shapes fill a wave, but little of warps, stages or steps of K.
+    nearest = {_shape(tile): tile for tile in reversed(tiles)}
+    reshaped = task.ranked(*([tile] for tile in nearest.values()))
+    leading = {_shape(tile) for tile in leaders}
+    similar = (tile for tile in tiles if tile.is_one_block or _shape(tile) in leading)
+    varied = (schedule for tile in similar for schedule in task.ranked([tile])[:2])
+    new = chain.from_iterable(zip_longest(reshaped, varied))
+    return own + list(islice(unseen(new), new_count))
 
 
-def _storable(task: Task, planned: Any) -> Iterator[Schedule]:
-    """The module's `_Schedule`s as stored ones, less those that its header could not hold."""
-    for each in planned:
-        with suppress(ValueError):
-            tail = _stored(each.tail) if each.tail not in (None, each.tile) else None
-            schedule = Schedule(_stored(each.tile), getattr(each, "slices", 1), tail)
-            if not misfit(task.job.spec, task.entry(schedule)):
-                yield schedule
+def _shape(tile: Tile) -> Shape:
+    return tile.m, tile.n, tile.swap
 
 
-def _stored(tile: Any) -> Tile:
-    return Tile(*(getattr(tile, field.name) for field in fields(Tile)))
+def _shapes(task: Task) -> Iterator[Shape]:
+    """Several blocks, or a transpose, pay only where they give wgmma its 64 rows."""
+    timed = task.product
+    for height, width, swap in product(TILE_HEIGHTS, TILE_WIDTHS, (False, True)):
+        m, n = (width, height) if swap else (height, width)
+        one_block = m in BLOCK_SIZES and n in BLOCK_SIZES
+        if n < 32 or m >= max(2 * timed.m, 32) or n >= max(2 * timed.n, 48):
+            continue
+        if one_block and not swap:
+            yield m, n, swap
+        elif height % WGMMA_ROWS == 0:
+            maths = ("half", "tf32") if one_block else ("half",)
+            if timed.math in maths and not (one_block and m >= WGMMA_ROWS):
+                yield m, n, swap
 
 
-def _new_tiles(task: Task) -> Iterator[Any]:
-    """Each `_Tile` that fits registers and shared memory, with its most stages and with fewer."""
-    module, problem, gpu = task.module, task.problem, task.gpu
-    heights, widths, steps = (
-        [size for size in sizes if size < 2 * limit or size == sizes[0]]
-        for sizes, limit in (
-            (TILE_HEIGHTS, problem.m),
-            (BLOCK_SIZES[1:], problem.n),
-            (BLOCK_SIZES[1:], problem.k),
-        )
-    )
-    for m, n, warps, per_sm in product(heights, widths, (1, 2, 4, 8), (1, 2, 4, 8)):
-        sums = m * n * (3 if task.product.math == "planes" else 1)
+def _new_tiles(task: Task) -> Iterator[Tile]:
+    """Each tile that fits registers and shared memory, with its most stages and with fewer."""
+    timed = task.product
+    steps = [k for k in BLOCK_SIZES[1:] if k < 2 * timed.k or k == BLOCK_SIZES[1]]
+    # An fp32 product is offered no TMA where the copies for it would be too large.
+    loadings = [(True, True), (True, False)] * any(tile.tma for tile in task.tiles)
+    for (m, n, swap), warps, per_sm in product(_shapes(task), (1, 2, 4, 8), (1, 2, 4, 8)):
+        sums = m * n * (3 if timed.math == "planes" else 1)
         if sums // (32 * warps) not in SUMS_PER_THREAD or sums * per_sm > SUMS_PER_SM:
             continue
-        if m * n >= 64 * 64 and warps < 4:  # wgmma takes four warps.
+        if (m * n >= 64 * 64 or swap) and warps < 4:  # wgmma takes four warps.
             continue
-        share = gpu._replace(shared=gpu.shared // per_sm)
-        for k, loading in product(steps, ((True, True), (True, False), (False, False))):
-            with suppress(ValueError):
-                tile = Tile(m, n, k, warps, MAX_STAGES, per_sm, *loading)
-                wanted = module._Tile(*astuple(tile), step_ns=0, tile_ns=0)
-                for fitted in module._tiles(problem, share, [wanted]):
-                    yield fitted
-                    if fitted.stages > 3:
-                        yield fitted._replace(stages=fitted.stages // 2 + 1)
+        # Any other tile is stored in strips, which always fit.
+        if swap and m * n * timed.staged > task.shared // per_sm - BARRIER_BYTES:
+            continue
+        for k, (tma, persistent) in product(steps, [*loadings, (False, False)]):
+            if persistent and not (m in BLOCK_SIZES and n in BLOCK_SIZES):
+                continue
+            wanted = Tile(m, n, k, warps, MAX_STAGES, per_sm, tma, persistent, swap)
+            if wanted.suits(timed.math) and (tile := task.fitted(wanted)):
+                yield tile
+                if tile.stages > 3:
+                    yield replace(tile, stages=tile.stages // 2 + 1)
 
 
-def _distance(tile: Any, leaders: Sequence[Any]) -> float:
+def _distance(tile: Tile, leaders: Sequence[Tile]) -> float:
     """About how many halvings and doublings lead to `tile` from one of the best."""
     sizes = ("m", "n", "k", "warps", "stages", "per_sm")
     return min(
         sum(abs(log2(getattr(tile, name) / getattr(leader, name))) for name in sizes)
         + (tile.persistent != leader.persistent)
+        + (tile.swap != leader.swap)
         + 2 * (tile.tma != leader.tma)
-        + (tile.m not in (*BLOCK_SIZES, leader.m))  # It is made of several low blocks.
         + rank / 2
         for rank, leader in enumerate(leaders)
     )
-
-
-def _schedules_of(task: Task, tile: Any) -> list[Any]:
-    """The tile alone, and with the planner's first way to slice it."""
-    with mock.patch.object(task.module, "_tiles", lambda *_: [tile]):
-        return list(task.module._schedules(task.problem, task.gpu))[:2]

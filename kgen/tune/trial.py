@@ -1,10 +1,12 @@
 """A scratch copy of a module, whose table is swapped so that it runs one candidate at a time.
 
 A candidate thus takes the very path that it will take once it is written into the module.
+This is the only file of kgen that knows a module's private names.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,26 +14,32 @@ from unittest import mock
 
 from kgen.cases.jobs import Job, Target
 from kgen.codegen import tuned_table
-from kgen.codegen.render import render_module
+from kgen.codegen.render import formatted, render_module
 from kgen.measure.contenders import contender, load_module, step
 from kgen.measure.inputs import make_grad, make_inputs
 from kgen.spec.tuning import BY_TORCH, Entry, Product, Schedule, Tile
-from kgen.spec.tuning_rules import why_not_aten
+from kgen.spec.tuning_rules import misfit, why_not_aten
 from kgen.spec.variant import Spec
+from kgen.tune.ranges import Coarse
 
 
 @dataclass(frozen=True)
 class Trial(Target):
     entries: tuple[Entry, ...] = ()
 
+    @property
+    def coarse(self) -> Coarse:
+        coarse: Coarse = load_module(self.path)._coarse
+        return coarse
+
     def function(self, module: ModuleType) -> Callable[..., Any]:
         call = super().function(module)
-        table = tuple(module._Tuned(**tuned_table.row(self.spec, e)) for e in self.entries)
+        table = tuple(module._Tuned(**tuned_table.row(entry)) for entry in self.entries)
 
         def steered(**arguments: Any) -> Any:
             if table != module._TUNED:
-                vars(module).update(_TUNED=table, _PLANS={})
-                module._choose.cache_clear()
+                vars(module).update(_TUNED=table)
+                module._machine.plans.clear()
             return call(**arguments)
 
         return steered
@@ -43,12 +51,14 @@ class Task:
 
     job: Job
     product: Product
-    problem: Any  # The module's own `_Problem`,
-    gpu: Any  # and its `_Gpu`.
+    problem: Any  # The module's own `_Problem`.
+    tiles: tuple[Tile, ...]  # What the planner chooses among,
+    planned: Schedule  # and what it chose.
 
     @property
-    def module(self) -> ModuleType:
-        return load_module(self.job.target.path)
+    def shared(self) -> int:
+        """The bytes of shared memory in an SM."""
+        return int(self.problem.gpu.shared)
 
     def entry(self, schedule: Schedule) -> Entry:
         return Entry(self.product, range(self.product.m, self.problem.m + 1), schedule)
@@ -57,16 +67,38 @@ class Task:
         """The job with this product on `schedule`, or on the planner's own for None."""
         return steer(self.job, {self: schedule} if schedule else {})
 
+    def fitted(self, tile: Tile) -> Tile | None:
+        """With the stages that fit its share of an SM, or None if this GPU cannot run it."""
+        gpu = self.problem.gpu._replace(shared=self.shared // tile.per_sm)
+        found = self.problem._replace(gpu=gpu).fitted(self._own([tile]))
+        return next(map(_stored_tile, found), None)
+
+    def ranked(self, *groups: Sequence[Tile]) -> list[Schedule]:
+        """The planner's ways to use each group of tiles, by its cost model and the best first."""
+        cost = load_module(self.job.target.path)._cost
+        found = [each for tiles in groups for each in self.problem.schedules(self._own(tiles))]
+        schedules = []
+        for each in sorted(found, key=lambda each: cost(self.problem, each)):
+            with suppress(ValueError):  # A header could not hold it.
+                if not misfit(self.job.spec, self.entry(schedule := _stored(each))):
+                    schedules.append(schedule)
+        return schedules
+
+    def _own(self, tiles: Iterable[Tile]) -> list[Any]:
+        module = load_module(self.job.target.path)
+        return [module._Tile(*astuple(tile)) for tile in tiles]
+
 
 def write_trial(spec: Spec, folder: Path) -> Trial:
-    path = folder / f"{spec.name}.py"
+    """It is one file even for a --shared module, whose planner and kernels are the same."""
+    path, spec = folder / f"{spec.name}.py", replace(spec, shared=False, tuning=())
     # Only a tuned module has a table, and only one with such an entry can call torch.
     anything = Product("interpreter", 1, "half", "NN", True, 2, False, 1, 1, 1, 1)
     tile = Tile(16, 32, 32, 1, 2, 1, False, False)
     schedule = Schedule(tile) if why_not_aten(spec) else BY_TORCH
     tuned = replace(spec, tuning=(Entry(anything, range(1, 2), schedule),))
-    path.write_text(render_module(tuned), encoding="utf-8")
-    return Trial(path, replace(spec, tuning=()))
+    path.write_text(formatted(render_module(tuned)), encoding="utf-8")
+    return Trial(path, spec)
 
 
 def steer(job: Job, schedules: Mapping[Task, Schedule]) -> Job:
@@ -76,21 +108,35 @@ def steer(job: Job, schedules: Mapping[Task, Schedule]) -> Job:
 
 def find_tasks(job: Job) -> list[Task]:
     """Calls the module with its launches switched off, and notes what it plans."""
-    module, tasks = load_module(job.target.path), []
-    describe = module._describe
+    module = load_module(job.target.path)
+    products, tasks, choose = list[Product](), list[Task](), module._choose
 
-    def note(a: Any, b: Any, *rest: Any) -> Any:
-        problem, gpu = describe(a, b, *rest), module._gpu(a.device)
-        known = {"math": "half", "loads": False} | problem._asdict()
-        kind = {name: known[name] for name in ("math", "layout", "aligned", "staged", "loads")}
+    def look_up(problem: Any, a: Any, b: Any) -> None:
+        layout = "".join("T" if module._is_transposed(x) else "N" for x in (a, b))
+        kind = getattr(problem, "math", "half"), layout, problem.aligned
+        epilogue = problem.epilogue_bytes, problem.epilogue_loads
         batch, (m, k), n = len(a) if a.dim() == 3 else 0, a.shape[-2:], b.shape[-1]
-        product = Product(gpu.arch, gpu.sms, batch=batch, m=m, n=n, k=k, **kind)
-        tasks.append(Task(job, product, problem, gpu))
-        return problem
+        gpu = problem.gpu
+        products.append(Product(gpu.arch, gpu.sms, *kind, *epilogue, batch=batch, m=m, n=n, k=k))
+
+    def note(problem: Any, tiles: Any = module._TILES, **options: Any) -> Any:
+        planned = choose(problem, tiles, **options)
+        offered = tuple(map(_stored_tile, tiles))
+        tasks.append(Task(job, products.pop(), problem, offered, _stored(planned)))
+        return planned
 
     with (
-        mock.patch.multiple(module, _describe=note, _PLANS={}),
-        mock.patch.object(module._Launch, "__call__", lambda *values: None),
+        mock.patch.multiple(module, _tuned_schedule=look_up, _choose=note),
+        mock.patch.multiple(module._machine, plans={}, launch=lambda *arguments: None),
     ):
         step(contender(job, job.target), make_inputs(job, seed=None), make_grad(job, seed=None))
     return tasks
+
+
+def _stored(schedule: Any) -> Schedule:
+    tail = _stored_tile(schedule.tail) if schedule.tail else None
+    return Schedule(_stored_tile(schedule.tile), schedule.slices, tail)
+
+
+def _stored_tile(tile: Any) -> Tile:
+    return Tile(*(getattr(tile, field.name) for field in fields(Tile)))

@@ -12,7 +12,7 @@ import torch
 from click.testing import CliRunner
 
 from kgen.cli import main
-from kgen.codegen.render import render_module
+from kgen.codegen.render import formatted, render_module
 
 sys.path.append(str(Path(__file__).parents[1] / "kernels"))
 
@@ -22,7 +22,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     interpreter_patch.apply()
 
-render_once = cache(render_module)
+render_once, format_once = cache(render_module), cache(formatted)
 
 
 @pytest.fixture
@@ -65,6 +65,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(timing, "capture", capture)
     monkeypatch.setattr(timing, "replay_ms", lambda graph, count: graph)
     monkeypatch.setattr(trial, "render_module", render_once)
+    monkeypatch.setattr(trial, "formatted", format_once)
     monkeypatch.setattr(machine, "require_gpu", lambda: None)
     monkeypatch.setattr(inputs, "MAX_SETS", 1)
     monkeypatch.setitem(space.SPACES, "default", (2, 1))

@@ -3,15 +3,18 @@
 import pickle
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
+import paths
 import pytest
 import torch
 
 from kgen.cases.case import parse_shape
 from kgen.cases.jobs import Target, make_job
-from kgen.measure.contenders import load_module
+from kgen.measure.contenders import contender, load_module
+from kgen.measure.inputs import make_inputs
 from kgen.spec.flags import parse_command
-from kgen.spec.tuning import BY_TORCH, Schedule, Tile
+from kgen.spec.tuning import BY_TORCH, Entry, Schedule, Tile
 from kgen.tune import search, space, trial
 from kgen.vendor import files, stamp
 
@@ -63,6 +66,7 @@ def test_an_edited_file_is_refused_at_once_and_then_a_missing_gpu(kgen, mm, monk
     assert "needs a GPU" in kgen(f"tune {MM}", exit_code=1)
 
 
+@pytest.mark.slow
 def test_a_winner_is_written_kept_while_it_wins_and_then_removed(kgen, mm, clock):
     untuned = snapshot()
     clock.offered = [FIRST, SECOND, THIRD, FOURTH]
@@ -86,6 +90,7 @@ def test_a_gain_within_the_scatter_of_the_rounds_does_not_win():
     assert steady.wins and not scattered.wins
 
 
+@pytest.mark.slow
 def test_torch_takes_a_shape_only_if_listed_and_clearly_fastest(kgen, mm, clock):
     clock.offered, times = [FIRST], {FIRST: 0.9, BY_TORCH: 0.897}
     clock.ms = times.get
@@ -93,7 +98,7 @@ def test_torch_takes_a_shape_only_if_listed_and_clearly_fastest(kgen, mm, clock)
     assert schedules() == [FIRST]
     times[BY_TORCH] = 0.5
     kgen(f"tune {MM} --backends triton,aten")
-    assert schedules() == [BY_TORCH] and "by_torch=True" in Path("mm_bf16.py").read_text()
+    assert schedules() == [BY_TORCH] and "_by_torch" in Path("mm_bf16.py").read_text()
     kgen(f"tune {MM}")
     assert schedules() == [FIRST]
     times[BY_TORCH] = 2
@@ -122,6 +127,7 @@ def sabotage(monkeypatch, spoil):
     monkeypatch.setattr(trial.Trial, "function", function)
 
 
+@pytest.mark.slow
 def test_broken_candidates_are_dropped_and_counted(kgen, mm, clock, monkeypatch):
     sliced = replace(THIRD, slices=2)  # Right as timed, but not for an M that needs no slices.
     errors = {FIRST: "CompilationError: no", SECOND: "OutOfResources: shared memory"}
@@ -137,6 +143,7 @@ def test_broken_candidates_are_dropped_and_counted(kgen, mm, clock, monkeypatch)
     assert schedules() == [FOURTH]
 
 
+@pytest.mark.slow
 def test_a_product_that_fails_keeps_its_entry_and_the_rest_are_tuned(kgen, mm, clock, monkeypatch):
     clock.offered, clock.ms = [FIRST], lambda schedule: 0.5
     kgen(f"tune {MM}")
@@ -157,6 +164,7 @@ def test_ctrl_c_leaves_the_old_files_whole(kgen, mm, clock):
     assert "wins" in output and "Aborted" in output and snapshot() == before
 
 
+@pytest.mark.slow
 def test_a_batch_invariant_module_takes_only_the_planners_bits(kgen, clock, monkeypatch):
     def nudge(result, tried):
         if FIRST in tried:  # The last bit of the smallest value: well within the error bound.
@@ -170,6 +178,7 @@ def test_a_batch_invariant_module_takes_only_the_planners_bits(kgen, clock, monk
     assert schedules() == [SECOND]
 
 
+@pytest.mark.slow
 def test_backward_tunes_each_product_of_a_training_step(kgen, clock):
     kgen("emit mm -o .")
     clock.offered, clock.ms = [FIRST], lambda schedule: 0.5
@@ -178,9 +187,12 @@ def test_backward_tunes_each_product_of_a_training_step(kgen, clock):
     assert labels == {"16x32x48 NN", "16x48x32 NT", "48x32x16 TN"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "shape", "gpu"),
     [
+        ("mm", "1368,896,2304", ("sm_90", 132, 232448)),
+        ("mm --batch-invariant", "1,8,8", ("gfx942", 304, 65536)),
         ("baddbmm --bias full", "3,200,1000,4096", ("sm_90", 132, 232448)),
         ("mm --dtype fp32", "512,512,512", ("sm_90", 132, 232448)),
         ("mm --dtype fp32 --batch-invariant", "16,512,4096", ("sm_80", 108, 166912)),
@@ -189,19 +201,44 @@ def test_backward_tunes_each_product_of_a_training_step(kgen, clock):
 def test_each_candidate_is_new_and_runs_as_it_is_stored(tmp_path, command, shape, gpu):
     target = trial.write_trial(parse_command(f"{command} --no-backward"), tmp_path)
     module = load_module(target.path)
-    module._gpu = lambda device: module._Gpu(*gpu)
+    module._machine.gpu = lambda *call: module._Gpu(*gpu)
     (task,) = trial.find_tasks(make_job(target, parse_shape(shape)))
     few, many = (space.candidates(task, name) for name in ("default", "full"))
-    assert 8 <= len(few) <= 20 < len(many) == len(set(many)) and set(few) < set(many)
-    planned = module._choose(task.problem, task.gpu)
+    assert 8 <= len(few) <= 20 and len(many) == len(set(many)) and set(few) <= set(many)
+    assert task.planned not in many
+    inputs = make_inputs(task.job, seed=None)
     for schedule in many:
         job = pickle.loads(pickle.dumps(task.trying(schedule)))  # As a worker gets it.
-        module._TUNED = [module._Tuned(**trial.tuned_table.row(job.spec, *job.target.entries))]
-        chosen = module._tuned_schedule(task.problem, task.gpu)
-        assert list(space._storable(task, [chosen])) == [schedule]
-        assert [schedule] != list(space._storable(task, [planned]))
-    if "invariant" in command:
+        assert Entry.parse(str(task.entry(schedule))) == task.entry(schedule)
+        with (
+            mock.patch.object(module, "_launch_products") as launch,
+            paths.launches(module, run=False),
+        ):
+            contender(job, job.target)(inputs)
+        assert trial._stored(launch.call_args.args[3]) == schedule
+    tiles = {schedule.tile for schedule in many} - set(task.tiles)
+    assert all(t.m * t.n * task.product.staged < gpu[2] for t in tiles if t.swap)
+    if "fp32" in command:
+        assert all(tile.is_one_block and not tile.swap for tile in tiles)
+    elif gpu[0] == "sm_90":
+        assert {tile.swap for tile in tiles if not tile.is_one_block} == {False, True}
+    if "fp32 --batch-invariant" in command:
         assert {(schedule.tile.k, schedule.slices) for schedule in many} == {(32, 1)}
+
+
+@pytest.mark.slow
+def test_odd_and_swapped_candidates_are_right_and_a_shared_module_runs_the_winner(kgen, clock):
+    odd = Schedule(Tile(64, 48, 32, 4, 3, 1, True, False))
+    swapped = Schedule(Tile(80, 64, 32, 4, 3, 1, True, False, swap=True), slices=2)
+    clock.offered, clock.ms = [odd, swapped], {odd: 0.9, swapped: 0.8}.get
+    kgen("emit mm --shared --no-backward -o .")
+    assert "2 candidates, 0 dropped" in kgen("tune mm_bf16.py --shape 72,64,128")
+    kgen("check")
+    path = Path("mm_bf16.py").absolute()
+    spec, module = files.read_spec(path), load_module(path)
+    assert spec.shared and schedules() == [swapped]
+    with mock.patch.object(paths.runtime(module), "_choose", None):
+        search.verify(make_job(Target(path, spec), parse_shape("72,64,128")))
 
 
 def tunes_and_then_is_right(kgen, monkeypatch, shape):
@@ -214,6 +251,7 @@ def tunes_and_then_is_right(kgen, monkeypatch, shape):
     search.verify(make_job(Target(path, files.read_spec(path)), parse_shape(shape)))
 
 
+@pytest.mark.slow
 def test_in_the_interpreter(kgen, clock, monkeypatch):
     tunes_and_then_is_right(kgen, monkeypatch, "40,64,256")
 

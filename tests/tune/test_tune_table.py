@@ -43,10 +43,10 @@ def choose(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     module = load_module(write(folder, "mm --dtype any --no-backward", *entries)[0])
 
-    def call(m, gpu=("sm_90", 4, 232448), **changes):
-        problem = module._Problem(m, 64, 256, "half", (False, False), True, 2, "NN")
-        schedule = module._choose(problem._replace(**changes), module._Gpu(*gpu))
-        return None if schedule.tile.step_ns else schedule
+    def call(m, gpu=("sm_90", 4, 232448), layout="NN", **changes):
+        problem = module._Problem(module._Gpu(*gpu), 1, m, 64, 256, (False, False), True, 2, False)
+        a, b = (torch.empty(2, 2).T if side == "T" else torch.empty(2, 2) for side in layout)
+        return module._tuned_schedule(problem._replace(**changes), a, b)
 
     return call
 
@@ -60,7 +60,7 @@ def choose(tmp_path_factory):
         {"k": 0},
         {"layout": "TT"},
         {"math": "planes"},
-        {"staged": 4},
+        {"epilogue_bytes": 4},
         {"aligned": False},
         {"gpu": ("sm_90", 5, 232448)},
         {"gpu": ("sm_100", 4, 232448)},
@@ -68,7 +68,7 @@ def choose(tmp_path_factory):
     ids=str,
 )
 def test_an_entry_serves_only_its_own_kind_of_product(choose, other):
-    assert choose(m=256).tile[:8] == astuple(WIDE)
+    assert choose(m=256).tile == astuple(WIDE)
     assert choose(**{"m": 256} | other) is None
 
 
@@ -78,7 +78,7 @@ def test_slices_never_exceed_one_wave(choose):
 
 def test_a_tail_needs_a_whole_wave_and_a_rest(choose):
     tails = [choose(m, layout="NT").tail for m in (96, 128, 160)]
-    assert [tail and tail[:8] for tail in tails] == [None, None, astuple(NARROW)]
+    assert tails == [None, None, astuple(NARROW)]
 
 
 def test_a_tile_keeps_its_k_and_is_fitted_to_shared_memory(choose):
@@ -96,7 +96,7 @@ def routed(folder, command, **changes):
         for layout in ("NN", "NT", "TN")
     }
     module = load_module(write(folder, command, *entries)[0])
-    module._gpu = lambda device: module._Gpu("sm_90", 4, 232448)
+    module._machine.gpu = lambda *call: module._Gpu("sm_90", 4, 232448)
     return module
 
 
@@ -105,6 +105,7 @@ def whole_numbers(*shape):
     return torch.randint(-2, 3, shape, device=DEVICE).bfloat16()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "batch"), [("addmm", ()), ("baddbmm", (2,))])
 def test_a_routed_shape_keeps_torchs_semantics(tmp_path, op, batch):
     module = routed(tmp_path, op, batch=sum(batch))
@@ -128,7 +129,7 @@ def test_a_routed_shape_keeps_torchs_semantics(tmp_path, op, batch):
 def test_a_routed_linear_takes_a_bias_or_none_under_autocast(tmp_path):
     module = routed(tmp_path, "linear --no-backward")
     x, weight, bias = (whole_numbers(*shape).float() for shape in ((2, 16, 32), (32, 32), (32,)))
-    with torch.autocast(DEVICE, torch.bfloat16), mock.patch.object(module, "_Launch", None):
+    with torch.autocast(DEVICE, torch.bfloat16), mock.patch.object(module._machine, "launch", None):
         for args in ((x, weight), (x, weight, bias)):
             assert torch.equal(module.linear(*args), torch.nn.functional.linear(*args))
 
@@ -137,9 +138,11 @@ def test_only_a_module_with_such_an_entry_has_a_table_or_calls_torch(tmp_path):
     plain = write(tmp_path / "plain", "mm --no-backward")[0].read_text()
     tuned = write(tmp_path / "tuned", "mm --no-backward", entry(Schedule(WIDE)))[0].read_text()
     assert "_tuned" not in plain.lower()
-    assert "_TUNED" in tuned and "by_torch" not in tuned and "torch.mm(" not in tuned
+    assert "_TUNED" in tuned and "by_torch" not in tuned
+    assert tuned.count("torch.mm(") == plain.count("torch.mm(")
 
 
+@pytest.mark.slow
 def test_the_shim_compiles_the_tuned_tile_with_no_gpu(tmp_path):
     h100 = {"sms": 132, "staged": 4, "k": 64}
     tile = Tile(16, 32, 16, 2, 2, 1, False, False)  # No planner would pick this one.
