@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice, product, zip_longest
-from math import log2
+from math import gcd, log2
 
 from kgen.spec.tuning import BLOCK_SIZES, TILE_HEIGHTS, TILE_WIDTHS, Schedule, Tile
 from kgen.tune.trial import Task
@@ -76,11 +76,14 @@ def _new_tiles(task: Task) -> Iterator[Tile]:
             continue
         if (m * n >= 64 * 64 or swap) and warps < 4:  # wgmma takes four warps.
             continue
+        one_block = m in BLOCK_SIZES and n in BLOCK_SIZES
+        if not one_block and gcd(n if swap else m, 256) < 16 * warps:  # A warp takes 16 rows.
+            continue
         # Any other tile is stored in strips, which always fit.
         if swap and m * n * timed.staged > task.shared // per_sm - BARRIER_BYTES:
             continue
         for k, (tma, persistent) in product(steps, [*loadings, (False, False)]):
-            if persistent and not (m in BLOCK_SIZES and n in BLOCK_SIZES):
+            if persistent and not one_block:
                 continue
             wanted = Tile(m, n, k, warps, MAX_STAGES, per_sm, tma, persistent, swap)
             if wanted.suits(timed.math) and (tile := task.fitted(wanted)):
