@@ -15,8 +15,7 @@ MEDIUM_US = (8, 75)  # What torch may take for a mid-sized case.
 MOST_DRAWS = 1000
 
 
-class Kind(NamedTuple):
-    draw: Callable[[Random], Case]
+class Quota(NamedTuple):
     layouts: tuple[str, ...]
     each: int  # Cases for each layout.
     torch_us: tuple[float, float] | None = None
@@ -31,26 +30,26 @@ def unlisted_cases(
     """Without `torch_us`, which times torch on a case, cases of any duration are kept."""
     taken = {case.shape for case in listed}
 
-    def kept(suite: str, kind: Kind, layout: str) -> Iterator[Case]:
+    def kept(kind: str, layout: str) -> Iterator[Case]:
+        suite, limits = f"unlisted_{kind}", QUOTAS[kind].torch_us
         # A stream of its own, so that a case timed at the edge of the range shifts no others.
         random = Random(f"{seed} {suite} {layout}")
         for _ in range(MOST_DRAWS):
-            case = kind.draw(random)
+            case = KINDS[kind](random)
             op = "bmm" if case.batch else "mm"
             case = replace(case, layout=layout, suite=suite, op=op, dtype="bf16")
             if case.shape not in taken:
                 taken.add(case.shape)
-                limits = kind.torch_us
                 if not (limits and torch_us) or limits[0] <= torch_us(case) <= limits[1]:
                     yield case
-        raise Refusal(f"too few shapes of {suite} take torch {kind.torch_us} us on this GPU")
+        raise Refusal(f"too few shapes of {suite} take torch {limits} us on this GPU")
 
     return [
         case
-        for suite, kind in KINDS.items()
-        if suites is None or suite in suites
-        for layout in kind.layouts
-        for case in islice(kept(suite, kind, layout), kind.each)
+        for kind, quota in QUOTAS.items()
+        if suites is None or f"unlisted_{kind}" in suites
+        for layout in quota.layouts
+        for case in islice(kept(kind, layout), quota.each)
     ]
 
 
@@ -86,9 +85,10 @@ def _tall_k(random: Random) -> Case:
     return Case(*_layer(random, (128, 192, 256, 384, 512, 768, 1024)), tokens, layout="TN")
 
 
-KINDS = {
-    "unlisted_decode": Kind(_decode, ("NT",), 10),
-    "unlisted_medium": Kind(draw_medium, ("NT", "NN"), 12, MEDIUM_US),
-    "unlisted_tall_k": Kind(_tall_k, ("TN",), 10),
-    "unlisted_batched": Kind(draw_batched, ("NT", "NN"), 12),
+KINDS = {"decode": _decode, "medium": draw_medium, "tall_k": _tall_k, "batched": draw_batched}
+QUOTAS = {
+    "decode": Quota(("NT",), 10),
+    "medium": Quota(("NT", "NN"), 12, MEDIUM_US),
+    "tall_k": Quota(("TN",), 10),
+    "batched": Quota(("NT", "NN"), 12),
 }
