@@ -21,6 +21,7 @@ def _fill(arguments: list[str], indent: int) -> str:
         if lines[-1] and indent + len(lines[-1]) + len(argument) + 2 > _LINE_LENGTH:
             lines.append("")
         lines[-1] = f"{lines[-1]} {argument},".lstrip()
+        lines[-1:] = map(str.lstrip, lines[-1].splitlines())  # A literal may have several.
     return f"\n{' ' * indent}".join(lines)
 
 
@@ -30,10 +31,10 @@ def _prose(text: str, indent: int = 0) -> str:
 
 
 def _literal(text: str, indent: int) -> str:
-    """Adjacent string literals, one for each line. Braces in `text` are placeholders."""
+    """Adjacent string literals, one for each line."""
     width = _LINE_LENGTH - indent - 3
     lines = textwrap.wrap(text, width, drop_whitespace=False, break_on_hyphens=False)
-    return f"\n{' ' * indent}".join("f" * ("{" in line) + json.dumps(line) for line in lines)
+    return f"\n{' ' * indent}".join(json.dumps(line) for line in lines)
 
 
 def _schema(parameters: Mapping[str, str], results: int) -> str:

@@ -11,14 +11,12 @@ class Holdings:
     tf32: bool = True
     sums: bool = True  # Atomic sums, for a vector's gradient.
     pre: bool = True
-    broadcasts: bool = True
     numbers: bool = True
     any_rank: bool = True
     approximations: bool = True
     invariance: bool = True
     empties: bool = True  # An op has several results, of which some may be unwanted.
     epilogues: bool = True
-    cpu: bool = True
 
 
 def holdings(back: Backward) -> Holdings:
@@ -29,12 +27,10 @@ def holdings(back: Backward) -> Holdings:
         tf32=float32_products,
         sums=bool(back.sums),
         pre=v.keeps_pre,
-        broadcasts=bool(spec.bias or v.given_tensors),
         numbers=bool(v.numbers),
         any_rank=spec.op.any_rank,
         approximations=v.approximates or back.approximates,
         invariance=spec.batch_invariant,
         empties=v.keeps_pre or back.chooses,
         epilogues=v.switchable,
-        cpu=bool(spec.cpu),
     )
