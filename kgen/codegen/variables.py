@@ -147,7 +147,7 @@ class Variables:
     @property
     def axes(self) -> str:
         """The axes of the forward op's tensors and results, for DTensor."""
-        operands = [operand.axes for operand in self.spec.op.tensors[:2]]
+        operands = [operand.axes for operand in self.spec.op.tensors[: len(self.operands)]]
         result = self.spec.op.result
         return equation(operands + [result] * len(self.reads), [result] * len(self.writes))
 

@@ -9,11 +9,28 @@ import torch
 from catalogue import BADDBMM, CAPPED, LINEAR, LINEAR_GELU, MM, ROW, SWIGLU
 from paths import launches
 from subject import K, N, Subject, gradients
-from support import DEVICE, randn, slow
+from support import DEVICE, ON_GPU, randn, slow
 from torch.utils.checkpoint import checkpoint
 
 ODD = 1001.0  # bfloat16 rounds it to 1000.
 ROWS = 8  # So that nothing else is the size of a weight.
+
+
+@pytest.fixture(autouse=True)
+def einsum_casts_as_on_a_gpu(monkeypatch):
+    """A module gets autocast's cached weight from einsum, which autocast skips on the CPU."""
+
+    def cached_cast(equation, x):
+        assert equation == "..."
+        if x.dim() < 2:
+            return x
+        saved = [x.new_empty(*x.shape[:-2], 0, x.shape[-2], requires_grad=True)]
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, id):
+            torch.matmul(saved[0], x)  # An empty product saves the cast.
+        return next((cast for cast in saved if cast.shape == x.shape), x)
+
+    if not ON_GPU:
+        monkeypatch.setattr(torch, "einsum", cached_cast)
 
 
 def autocast(**options):
