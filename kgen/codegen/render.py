@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from kgen.codegen import identifiers, tuned_table
+from kgen.codegen import identifiers, shim, tuned_table
 from kgen.codegen.backward import Backward
 from kgen.codegen.filters import FILTERS
 from kgen.codegen.formats import format_of
@@ -38,11 +38,13 @@ def render_meaning(spec: Spec) -> str:
 
 
 def render_shim(spec: Spec) -> str:
-    return '"""Shim."""\n'
+    facts = shim.facts(Backward(Variables(spec, _name_inputs(spec))))
+    template = _environment().get_template("precompile/shim.py.jinja")
+    return template.render(spec=spec, facts=facts, engine_version=_hash(_engine()))
 
 
 def render_precompile() -> str:
-    return '"""Shim."""\n'
+    return _hashed(_engine())
 
 
 def formatted(text: str) -> str:
@@ -54,6 +56,11 @@ def formatted(text: str) -> str:
 @functools.cache
 def _runtime() -> str:
     return _environment().get_template("modules/runtime.py.jinja").render(holds=Holdings())
+
+
+@functools.cache
+def _engine() -> str:
+    return _environment().get_template("precompile/shared.py.jinja").render()
 
 
 def _hash(text: str) -> str:
@@ -119,4 +126,5 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(BIAS_SHAPES=BIAS_SHAPES, DTYPES=DTYPES, code_hash=_HASH_PLACE)
     environment.globals.update(interface=interface, tuned_row=tuned_table.row)
     environment.filters.update(FILTERS)
+    environment.policies["json.dumps_kwargs"] = {}  # Jinja would sort a dict's keys.
     return environment

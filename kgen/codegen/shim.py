@@ -1,0 +1,42 @@
+"""What a precompile shim tells its engine about one module: the fields of `_Shim`."""
+
+from kgen.codegen.backward import Backward
+from kgen.codegen.variables import Variables
+
+
+def facts(back: Backward) -> dict[str, object]:
+    """Leaves out each field that keeps its default. Leading dimensions multiply into M."""
+    v, spec = back.v, back.v.spec
+    found = {
+        "operands": {name: axes.replace("*", "M") for name, axes in spec.op.tensors},
+        "inputs": _inputs(v),
+        "scalars": [side.label for side in v.scalars],
+        "dtypes": spec.dtype != "bf16" and spec.dtypes,
+        "flags": _flags(back),
+    }
+    return {name: value for name, value in found.items() if value or name == "flags"}
+
+
+def _inputs(v: Variables) -> dict[str, str]:
+    """The form of the bias and of the epilogue's tensors."""
+    op = v.spec.op
+    bias = {op.bias: v.spec.bias} if op.bias and v.spec.bias else {}
+    # An op's own input is a vector, where a user's row is (M, 1).
+    return bias | {side.label: "M" if op.expression else side.form for side in v.given_tensors}
+
+
+def _flags(back: Backward) -> str:
+    spec, op = back.v.spec, back.v.spec.op
+    half = spec.dtype != "fp32"
+    applies = {
+        "layout": op.product,
+        "dtype": spec.dtype == "any",
+        "bias": spec.bias == "any",
+        "out_dtype": half and op.product and not op.gated,
+        "fp32": half and _inputs(back.v),
+        "no_bias": op.bias,
+        "backward": spec.backward,
+        "deterministic": back.sums,
+        "tf32": op.product and "fp32" in spec.dtypes,
+    }
+    return " ".join(flag for flag in applies if applies[flag])
