@@ -2,11 +2,15 @@
 
 import multiprocessing
 import os
+import shlex
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
-from shim_probes import with_cache
+from click.testing import CliRunner
+from shim_probes import GENERATED, with_cache
+
+from kgen.cli import main
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +36,25 @@ def apart(worker, cache):
         return worker.submit(with_cache, cache, function, args, keywords).result()
 
     return call
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """Emits a module of generated/ again with --shared, and returns its path without `.py`."""
+    folder = tmp_path_factory.mktemp("shared")
+
+    def emit(name):
+        if not (folder / f"{name}.py").exists():
+            header = (GENERATED / f"{name}.py").read_text().partition("\n")[0]
+            words = shlex.split(header.partition(": kgen ")[2])
+            result = CliRunner().invoke(main, [*words, "--shared", "-o", str(folder)])
+            assert result.exit_code == 0, result.output
+        return folder / name
+
+    return emit
+
+
+@pytest.fixture(params=["single", "shared"])
+def form(request, shared):
+    """A module of generated/ in each of its two forms."""
+    return shared if request.param == "shared" else GENERATED.joinpath

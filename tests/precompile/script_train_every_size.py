@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import triton
 from shim_probes import load, shim_of
 
-NAME = "linear_gelu_tanh_bf16"
+NAME = sys.argv[2]  # A linear with gelu_tanh, as shim_probes.load takes it.
 
 compiled, cached = [], []
 triton.knobs.compilation.listener = lambda src, cache_hit, **_: (

@@ -2,6 +2,8 @@
 
 This is the only file of these tests that knows private names. It imports Triton late, since
 the kernel tests must set TRITON_INTERPRET first.
+
+A `name` is a module's in generated/, or the absolute path of another without its `.py`.
 """
 
 import importlib.util
@@ -9,9 +11,10 @@ import io
 import os
 import runpy
 import sys
+import uuid
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -30,7 +33,10 @@ def with_cache(cache, function, args, keywords):
 
 
 def load(name):
-    spec = importlib.util.spec_from_file_location(f"app.{name}", GENERATED / f"{name}.py")
+    """In a new package, so that a shared runtime is new too."""
+    path, package = GENERATED / f"{name}.py", f"app_{uuid.uuid4().hex}"
+    sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(path.parent)]
+    spec = importlib.util.spec_from_file_location(f"{package}.{path.stem}", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -40,13 +46,17 @@ def shim_of(name):
     return load(f"{name}_precompile")
 
 
+def _engine(shim):
+    return shim.precompile.__globals__
+
+
 def known_gpus():
-    return shim_of("mm_bf16")._GPUS
+    return _engine(shim_of("mm_bf16"))["_GPUS"]
 
 
-def command(name, flags, folder=GENERATED, **environment):
+def command(name, flags, **environment):
     """Runs a shim as a script. An exception that would be a traceback is raised."""
-    path, out, err = str(folder / f"{name}_precompile.py"), io.StringIO(), io.StringIO()
+    path, out, err = str(GENERATED / f"{name}_precompile.py"), io.StringIO(), io.StringIO()
     with (
         mock.patch.dict(os.environ, environment),
         mock.patch.object(sys, "argv", [path, *flags.split()]),
@@ -62,15 +72,15 @@ def command(name, flags, folder=GENERATED, **environment):
 def compile_kernels(name, shapes, **flags):
     """Leaves out the launchers, which take as long again."""
     shim = shim_of(name)
-    with mock.patch.object(shim, "_build_launchers"):
-        shim.precompile(shapes, **flags)
+    _engine(shim)["_build_launchers"] = mock.Mock()
+    return shim.precompile(shapes, **flags)
 
 
 def planned(name, shapes, **flags):
     """The kernels that a shim would compile."""
     shim, found = shim_of(name), set()
-    with mock.patch.object(shim, "_is_missing", lambda k: found.add(_identity(*k)) or 0):
-        shim.precompile(shapes, check=True, **flags)
+    _engine(shim)["_is_missing"] = lambda kernel, forget: found.add(_identity(*kernel)) or 0
+    shim.precompile(shapes, check=True, **flags)
     return found
 
 
@@ -102,8 +112,8 @@ def cache_hits(name, program, libcuda_path, gpu="h100"):
         triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
         with _never_launching(name, gpu) as module, mock.patch("triton.compiler.compile", keep):
             program(module)
+    _engine(shim_of(name))["_load_libcuda_stub"]()
     with (
-        shim_of(name)._load_libcuda_stub(),
         mock.patch.dict(os.environ, CC="false", TRITON_LIBCUDA_PATH=libcuda_path),
         _driver(CudaDriver()) as driver,
     ):
@@ -119,7 +129,8 @@ def _never_launching(name, gpu):
     from triton.backends.compiler import GPUTarget
 
     module, card, run = load(name), known_gpus()[gpu], triton.JITFunction.run
-    module._gpu = lambda device: module._Gpu(*card)
+    runtime = getattr(module, "_rt", module)
+    runtime._machine.gpu = lambda function, device: runtime._Gpu(*card)
     target = {"h100": GPUTarget("cuda", 90, 32), "mi300x": GPUTarget("hip", "gfx942", 64)}[gpu]
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=int, get_current_stream=int

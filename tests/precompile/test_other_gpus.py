@@ -46,6 +46,7 @@ def spilled_bytes(kernel, arch):
     return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", TARGETS)
 def test_bf16_fits_uses_tensor_cores_and_does_not_spill(apart, cache, arch):
     gpu, _, instruction = TARGETS[arch]
@@ -55,6 +56,7 @@ def test_bf16_fits_uses_tensor_cores_and_does_not_spill(apart, cache, arch):
         assert spilled_bytes(kernel, arch) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", TARGETS)
 def test_fp32_fits_and_is_never_tf32(apart, cache, arch):
     gpu, _, instruction = TARGETS[arch]

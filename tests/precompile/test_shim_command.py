@@ -1,14 +1,17 @@
 """The shim as a user runs it, on a machine with no GPU."""
 
+import ast
 import os
 import re
 import shutil
 import subprocess
 import sys
+import time
+from unittest import mock
 
 import pytest
 import torch
-from shim_probes import GENERATED, cache_hits, command, shim_of
+from shim_probes import GENERATED, cache_hits, command, compile_kernels, shim_of
 
 SMALL = "--gpu h100 --shape 64,128"
 
@@ -18,11 +21,9 @@ def step(module):
     module.mul_relu(x, y).sum().backward()
 
 
-def test_a_cache_built_in_a_package_serves_another_process(apart, cache, tmp_path):
-    package = tmp_path / "myapp"
-    package.mkdir()
-    for name in ("mul_relu_bf16.py", "mul_relu_bf16_precompile.py"):
-        shutil.copy(GENERATED / name, package)
+@pytest.mark.slow
+def test_a_cache_built_in_a_package_serves_another_process(apart, cache, tmp_path, form):
+    shutil.copytree(form("mul_relu_bf16").parent, tmp_path / "myapp")
     flags = f"{SMALL} --backward --grad sum"
     assert apart(command, "mul_relu_bf16", f"{flags} --check").code == 1
 
@@ -33,10 +34,11 @@ def test_a_cache_built_in_a_package_serves_another_process(apart, cache, tmp_pat
         "CUDA_VISIBLE_DEVICES": "",
     }
     environment.pop("TRITON_INTERPRET", None)
-    run = [sys.executable, "-m", "myapp.mul_relu_bf16_precompile", *flags.split()]
+    run = [sys.executable, "-W", "error", "-m", "myapp.mul_relu_bf16_precompile", *flags.split()]
     done = subprocess.run(run, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, f"{cache}\n"), done.stderr
     assert "kernels: 2/2" in done.stderr and "launchers: 2/2" in done.stderr
+    assert "Warning" not in done.stderr
 
     assert apart(command, "mul_relu_bf16", f"{flags} --check")[:2] == (0, f"{cache}\n")
     assert apart(command, "mul_relu_bf16", f"{flags} --deterministic --check").code == 1
@@ -46,6 +48,7 @@ def test_a_cache_built_in_a_package_serves_another_process(apart, cache, tmp_pat
     assert libraries and all(b"\0libcuda.so.1\0" in library for library in libraries)
 
 
+@pytest.mark.slow
 def test_check_plans_a_million_rows_from_a_few_thousand_and_compiles_nothing(apart, cache):
     outcome = apart(command, "mm_bf16", "--gpu h100 --shape 1-1000000,4096,4096 --check")
     assert outcome[:2] == (1, f"{cache}\n")
@@ -54,6 +57,7 @@ def test_check_plans_a_million_rows_from_a_few_thousand_and_compiles_nothing(apa
     assert not [path for path in cache.rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow
 def test_without_a_c_compiler_it_says_what_the_image_needs(apart):
     outcome = apart(command, "mul_relu_bf16", SMALL, CC="no-such-compiler")
     assert outcome.code == 0
@@ -92,7 +96,7 @@ def test_the_interpreter_is_refused(apart):
 
 def test_a_shim_without_its_module_names_the_file(apart, tmp_path):
     shutil.copy(GENERATED / "mul_relu_bf16_precompile.py", tmp_path)
-    outcome = apart(command, "mul_relu_bf16", SMALL, tmp_path)
+    outcome = apart(command, tmp_path / "mul_relu_bf16", SMALL)
     assert outcome.code == 1 and str(tmp_path / "mul_relu_bf16.py") in outcome.err
 
 
@@ -106,3 +110,65 @@ def test_the_function_counts_missing_kernels_and_raises_for_mistakes(apart):
         apart(precompile, "8,8", gpu="h1000")
     with pytest.raises(ValueError, match="give M,N"):
         apart(precompile, 8, 8, gpu="h100")
+    with pytest.raises(ValueError, match="rising range"):
+        apart(precompile, (range(8, 0, -1), 8), gpu="h100")
+    with pytest.raises(ValueError, match="layout does not apply to mul_relu"):
+        apart(precompile, "8,8", gpu="h100", layout="NT")
+
+
+def test_check_fails_on_a_cache_without_binaries_and_precompiling_mends_it(apart, cache):
+    arguments = compile_kernels, "mul_relu_bf16", "64,128"
+    assert apart(*arguments, gpu="h100") == 1
+    (binary,) = cache.glob("*/*.cubin")
+    binary.unlink()
+    files = {path: path.read_bytes() for path in cache.glob("*/*")}
+    assert apart(command, "mul_relu_bf16", f"{SMALL} --check").code == 1
+    assert files == {path: path.read_bytes() for path in cache.glob("*/*")}
+    assert apart(*arguments, gpu="h100") == 1
+    assert binary.exists()
+    assert apart(command, "mul_relu_bf16", f"{SMALL} --check").code == 0
+
+
+def most_parses_at_once():
+    parse, active, counts = ast.parse, [], []
+
+    def slow_parse(*args, **keywords):
+        active.append(None)
+        time.sleep(0.02)
+        counts.append(len(active))
+        active.pop()
+        return parse(*args, **keywords)
+
+    with mock.patch("ast.parse", slow_parse):
+        assert compile_kernels("mul_relu_bf16", "16-17,16-17", gpu="a100") > 1
+        assert ast.parse is slow_parse
+    return max(counts)
+
+
+def test_threads_never_parse_at_once(apart):
+    """In Python 3.11 that raises SystemError, but only now and then."""
+    assert apart(most_parses_at_once) == 1
+
+
+def compile_forty_times(caches):
+    for i in range(40):
+        with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(caches / str(i))):
+            compile_kernels("mul_relu_bf16", "16-17,16-17", gpu="a100")
+
+
+@pytest.mark.slow
+def test_forty_calls_with_empty_caches(apart, tmp_path):
+    apart(compile_forty_times, tmp_path)
+
+
+def stderr_under(version):
+    command("mul_relu_bf16", f"{SMALL} --check")  # Triton hashes its true version once.
+    with mock.patch("triton.__version__", version):
+        return command("mul_relu_bf16", SMALL).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["3.6.0", "3.7.1", "3.8.0", "3.10.0"])
+def test_the_warning_about_libcudas_folder_starts_with_triton_3_8(apart, version):
+    warned = "may build its launchers again" in apart(stderr_under, version)
+    assert warned == (version not in ("3.6.0", "3.7.1"))

@@ -1,11 +1,12 @@
 """A shim plans exactly the kernels that the calls it stands for ask Triton for."""
 
+import re
+from contextlib import contextmanager
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
-from shim_probes import GENERATED, launched, planned
+from shim_probes import GENERATED, command, launched, planned
 
 M, N, K = 200, 320, 256
 SHAPE = f"{M},{N},{K}"
@@ -53,6 +54,7 @@ def every_width(module):
         train(module.mul_relu, new(33, n), new(33))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape", "flags", "program"),
     [
@@ -68,6 +70,12 @@ def every_width(module):
 def test_samples_reach_what_every_size_does(apart, name, shape, flags, program):
     expected = apart(launched, name, program)
     assert apart(planned, name, shape, gpu="h100", backward=True, **flags) == expected
+
+
+@pytest.mark.parametrize("rows", [range(16, 700, 16), range(3, 2000, 37)], ids=str)
+def test_a_range_with_a_step_reaches_only_its_own_sizes(apart, rows):
+    expected = apart(launched, "linear_bf16", partial(every_linear, rows, 80, 256))
+    assert apart(planned, "linear_bf16", [(rows, 80, 256)], gpu="h100", backward=True) == expected
 
 
 def test_amd_kernels_change_where_a_tensor_passes_two_gibibytes(apart):
@@ -124,6 +132,10 @@ def with_fp32_residual(module):
     train(module.capped, new(M, K), new(N, K), new(N), cap=30, skip=skip)
 
 
+def pointwise_with_a_vector(module):
+    train(module.gate, new(M, N), scale=new(N, dtype=torch.float32), y=new(M, N))
+
+
 def gated(module):
     train(module.swiglu, new(M, K), new(N, K), new(N, K))
 
@@ -163,6 +175,7 @@ CALLS = [
     ("linear_bf16", with_transposed_gradient, {"grad": "transposed"}),
     ("linear_gelu_tanh_bf16", with_leading_dimensions_under_autocast, {}),
     ("capped", with_fp32_residual, {"fp32": "skip"}),
+    ("gate", pointwise_with_a_vector, {"dtype": "bf16", "fp32": "scale"}),
     ("swiglu_bf16", gated, {}),
     ("addmm_row_bf16", with_zero_beta, {"no_bias": True}),
     ("addmm_fp32", with_tf32, {"tf32": True, "bias": "column"}),
@@ -172,8 +185,9 @@ CALLS = [
 
 
 @pytest.mark.parametrize(("name", "program", "flags"), CALLS, ids=[c[1].__name__ for c in CALLS])
-def test_flags_describe_the_call(apart, name, program, flags):
-    shape = f"3,{SHAPE}" if name == "baddbmm" else SHAPE
+def test_flags_describe_the_call(apart, form, name, program, flags):
+    shape = {"baddbmm": f"3,{SHAPE}", "gate": f"{M},{N}"}.get(name, SHAPE)
+    name = form(name)
     found = apart(planned, name, shape, **{"gpu": "h100", "backward": True} | flags)
     assert found == apart(launched, name, program)
 
@@ -189,24 +203,59 @@ def test_repeated_gpus_shapes_and_layouts_add_up(apart):
     assert apart(planned, "mm_bf16", shapes, gpu=gpus, layout=layouts) == set().union(*each)
 
 
-def plan_inside_other_modes():
+@contextmanager
+def cuda_autocast():
+    """torch.autocast would turn itself off, since there is no GPU."""
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
+class RefusesEmpty(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), keywords=None):
+        assert function is not torch.empty
+        return function(*args, **keywords or {})
+
+
+MODES = {
+    "inference_mode": torch.inference_mode,
+    "no_grad": torch.no_grad,
+    "autocast": cuda_autocast,
+    "detect_anomaly": partial(torch.autograd.set_detect_anomaly, True),
+    "save_on_cpu": torch.autograd.graph.save_on_cpu,
+    "function_mode": RefusesEmpty,
+}
+
+
+def settings():
     import triton
 
-    with torch.inference_mode(), mock.patch("torch.is_autocast_enabled", return_value=True):
+    return (
+        torch.is_inference_mode_enabled(),
+        torch.is_grad_enabled(),
+        torch.is_anomaly_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        triton.runtime.driver._active,
+    )
+
+
+def plan_inside(mode):
+    with MODES[mode]():
+        before = settings()
         found = planned("linear_bf16", SHAPE, gpu="h100", backward=True, deterministic=True)
-        still_inferring = torch.is_inference_mode_enabled()
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    return found, (still_inferring, deterministic, triton.runtime.driver._active)
+        assert settings() == before
+    return found
 
 
-def test_the_callers_modes_neither_matter_nor_change(apart):
-    found, modes = apart(plan_inside_other_modes)
-    assert found == apart(launched, "linear_bf16", deterministically)
-    assert modes == (True, False, None)
+@pytest.mark.parametrize("mode", MODES)
+def test_the_callers_modes_neither_matter_nor_change(apart, mode):
+    assert apart(plan_inside, mode) == apart(launched, "linear_bf16", deterministically)
 
 
 @pytest.mark.parametrize("path", sorted(GENERATED.glob("*_precompile.py")), ids=lambda p: p.stem)
-def test_every_shim_plans_its_own_example(apart, path):
-    example = path.read_text().partition("--shape ")[2].split()[0]
-    shape = ",".join(size.partition("-")[0] for size in example.split(","))
-    assert apart(planned, path.stem.removesuffix("_precompile"), shape, gpu="a100")
+def test_every_shim_plans_the_shape_that_its_help_describes(apart, path):
+    name = path.stem.removesuffix("_precompile")
+    axes = re.search(r"([BMNK,]+):\s+each", apart(command, name, "--help").out)[1]
+    assert apart(planned, name, re.sub("[BMNK]", "64", axes), gpu="a100")

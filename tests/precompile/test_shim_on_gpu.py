@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from shim_probes import GENERATED, known_gpus
+from shim_probes import known_gpus
 
 SHAPE = "1-300,256,512"
 
@@ -22,7 +22,7 @@ def python(*arguments, **environment):
 
 
 @pytest.mark.gpu
-def test_training_over_every_m_compiles_nothing(cache):
+def test_training_over_every_m_compiles_nothing(cache, form):
     card = torch.cuda.get_device_properties(0)
     own = (f"sm_{card.major}{card.minor}", card.multi_processor_count)
     names = [name for name, gpu in known_gpus().items() if gpu[:2] == own]
@@ -32,12 +32,13 @@ def test_training_over_every_m_compiles_nothing(cache):
     from triton.backends.nvidia.driver import libcuda_dirs
 
     image = {"TRITON_CACHE_DIR": str(cache), "TRITON_LIBCUDA_PATH": libcuda_dirs()[0]}
-    shim = GENERATED / "linear_gelu_tanh_bf16_precompile.py"
+    module = form("linear_gelu_tanh_bf16")
+    shim = f"{module}_precompile.py"
     flags = ["--gpu", names[0], "--shape", SHAPE, "--backward"]
     python(shim, *flags, **image, CUDA_VISIBLE_DEVICES="")
     # With a C compiler that always fails, a launcher that the shim missed is an error.
     script = Path(__file__).with_name("script_train_every_size.py")
-    report = json.loads(python(script, SHAPE, **image, CC="false"))
+    report = json.loads(python(script, SHAPE, module, **image, CC="false"))
     assert report["compiled"] == []
     assert report["missing"] == 0
     assert report["cached"] > 0
