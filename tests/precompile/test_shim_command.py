@@ -23,9 +23,10 @@ def step(module):
 
 @pytest.mark.slow
 def test_a_cache_built_in_a_package_serves_another_process(apart, cache, tmp_path, form):
-    shutil.copytree(form("mul_relu_bf16").parent, tmp_path / "myapp")
+    module = form("mul_relu_bf16")
+    shutil.copytree(module.parent, tmp_path / "myapp")
     flags = f"{SMALL} --backward --grad sum"
-    assert apart(command, "mul_relu_bf16", f"{flags} --check").code == 1
+    assert apart(command, module, f"{flags} --check").code == 1
 
     driver_folder = str(tmp_path / "mounted-at-run-time")
     environment = os.environ | {
@@ -40,9 +41,9 @@ def test_a_cache_built_in_a_package_serves_another_process(apart, cache, tmp_pat
     assert "kernels: 2/2" in done.stderr and "launchers: 2/2" in done.stderr
     assert "Warning" not in done.stderr
 
-    assert apart(command, "mul_relu_bf16", f"{flags} --check")[:2] == (0, f"{cache}\n")
-    assert apart(command, "mul_relu_bf16", f"{flags} --deterministic --check").code == 1
-    assert apart(cache_hits, "mul_relu_bf16", step, driver_folder) == [True, True]
+    assert apart(command, module, f"{flags} --check")[:2] == (0, f"{cache}\n")
+    assert apart(command, module, f"{flags} --frozen y --check").code == 1
+    assert apart(cache_hits, module, step, driver_folder) == [True, True]
     # Each must ask for the real driver library by its name, and not for the stub by its path.
     libraries = [path.read_bytes() for path in cache.glob("*/*.so")]
     assert libraries and all(b"\0libcuda.so.1\0" in library for library in libraries)

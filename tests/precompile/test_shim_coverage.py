@@ -192,6 +192,11 @@ def test_flags_describe_the_call(apart, form, name, program, flags):
     assert found == apart(launched, name, program)
 
 
+def test_an_ordered_sum_of_an_odd_length_has_a_kernel_of_its_own(apart):
+    plan = partial(apart, planned, "mul_relu_bf16", "33,256", gpu="h100", backward=True)
+    assert plan(deterministic=True) != plan()
+
+
 def test_repeated_gpus_shapes_and_layouts_add_up(apart):
     gpus, shapes, layouts = ["h100", "l4"], ["1,256,256", "4096,4096,4096"], ["NN", "TT"]
     each = [
