@@ -38,7 +38,8 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint; lint()' --no-cache --no-logo
-	$(PYTHON) -m ruff check --isolated generated
+	$(PYTHON) -m ruff check --isolated --extend-select B,I,UP generated
+	$(PYTHON) -m ruff format --isolated --check generated
 	$(PYTHON) -m black --check --quiet --diff generated
 
 generate: $(SETUP)

@@ -31,8 +31,8 @@ class Timed(NamedTuple):
 def read_case(line: str) -> Timed:
     """Keeps the schedules that the module's own tiles allow."""
     module, found = load(False), json.loads(line)
-    gpu, *sizes, copies, aligned, epilogue_bytes, loads = found["problem"]
-    problem = module._Problem(module._Gpu(*gpu), *sizes, tuple(copies), aligned, epilogue_bytes, loads)
+    problem = module._Problem(*found["problem"])
+    problem = problem._replace(gpu=module._Gpu(*problem.gpu), copies=tuple(problem.copies))
     times = {(tuple(x), slices, tail and tuple(tail)): ns for x, slices, tail, ns in found["times"]}
     schedules = [x for x in problem.schedules(module._TILES) if x in times]
     ns = np.array([times[x] for x in schedules])

@@ -1,6 +1,7 @@
 """Times many tiles on hundreds of shapes, for fit_tiles.py. It needs an H100 for three minutes."""
 
 import importlib.util
+import itertools
 import json
 import math
 import multiprocessing
@@ -94,9 +95,10 @@ def fitting_cases() -> list[Case]:
     for suite, count in COUNTS.items():
         draw = draws.get(suite) or partial(KINDS[suite], random)
         cases += [replace(draw(), suite=f"random_{suite}") for _ in range(count)]
-    cases += [Case(1, n, k, layout="NT", suite="narrow") for n in (256, 512, 1024, 2048) for k in (1024, 4096, 14336)]
-    large = {(c.m, c.n, c.k) for c in sheet.cases if c.suite == "large_column"}
-    return cases + [Case(*x, layout="NN", suite="large") for x in sorted(large) if math.prod(x) < 6e11]
+    narrow = itertools.product((256, 512, 1024, 2048), (1024, 4096, 14336))
+    cases += [Case(1, n, k, layout="NT", suite="narrow") for n, k in narrow]
+    large = sorted({(c.m, c.n, c.k) for c in sheet.cases if c.suite == "large_column"})
+    return cases + [Case(*x, layout="NN", suite="large") for x in large if math.prod(x) < 6e11]
 
 
 def operands(case: Case, device: str = "cuda") -> list[torch.Tensor]:
@@ -136,8 +138,9 @@ def check(work: list[tuple[Case, tuple]]) -> Iterator[str]:
     """Compiles schedules, and says which of them fail or give a wrong result."""
     for case, (tile, slices, tail) in work:
         module, (a, b) = load(bool(case.batch)), operands(case)
+        schedule = module._Schedule(module._Tile(*tile), slices, tail and module._Tile(*tail))
         try:
-            with forced(module, module._Schedule(module._Tile(*tile), slices, tail and module._Tile(*tail))):
+            with forced(module, schedule):
                 error = (module._run(a, b, None) - a @ b).abs().max().item()
             assert error < 0.05 * a.shape[-1] ** 0.5, f"off by {error}"
         except Exception as failure:
@@ -178,12 +181,16 @@ def time_case(case: Case, schedules: list[Any]) -> dict[str, Any]:
 
 @click.command(help=__doc__)
 @click.argument("record", type=click.File("w"))
-def main(record: Any) -> None:
-    planned = [(case, likely_schedules(case)) for case in fitting_cases()]
-    kernels: dict[tuple, dict] = {}  # One case for each kernel, grouped so that none is built twice.
+@click.option("--suite", default="", help="Only the suites whose names end so, such as batched.")
+def main(record: Any, suite: str) -> None:
+    cases = [case for case in fitting_cases() if str(case.suite).endswith(suite)]
+    planned = [(case, likely_schedules(case)) for case in cases]
+    # One case for each kernel, grouped so that none is built twice.
+    kernels: dict[tuple, dict] = {}
     for case, schedules in planned:
         for tile, slices, tail in schedules:
-            kind = slices > 1, tail, problem_of(case)[5:], case.n % 16, case.m <= 64, case.m % 16 > 0
+            edges = case.n % 16, case.m <= 64, case.m % 16 > 0
+            kind = slices > 1, tail, problem_of(case)[5:], edges
             plain = tuple(tile), slices, tail and tuple(tail)
             kernels.setdefault((tile, bool(case.batch), case.layout), {})[kind] = case, plain
     WORK.extend(sorted((list(x.values()) for x in kernels.values()), key=len, reverse=True))

@@ -47,8 +47,8 @@ def _constexprs(names: Iterable[str]) -> list[str]:
     return [f"{name}: tl.constexpr" for name in names]
 
 
-def _by_name(names: Iterable[str]) -> str:
-    return "{" + ", ".join(f'"{name}": {name}' for name in names) + "}"
+def _by_name(names: Iterable[str], values: Mapping[str, str] = {}) -> str:
+    return "{" + ", ".join(f'"{name}": {values.get(name, name)}' for name in names) + "}"
 
 
 def _signature(parameters: list[str], returns: str = "") -> str:

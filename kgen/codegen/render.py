@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,8 @@ from kgen.spec.variant import BIAS_SHAPES, DTYPES, Spec
 
 _HASH_PLACE = "<<hash>>"
 _MODULE = "modules/module.py.jinja"
+# Black and ruff break a long `a, b = x, y` alike only if its right side has brackets.
+_LONG_UNPACKING = re.compile(r"^(?=.{89})( +[\w.]+(?:, [\w.]+)+ = )([^#\n]*[\w)\]])$", re.MULTILINE)
 
 
 def render_module(spec: Spec) -> str:
@@ -50,7 +53,7 @@ def render_precompile() -> str:
 def formatted(text: str) -> str:
     import black  # Slow to import, and only a file that is written or shown needs it.
 
-    return black.format_str(text, mode=black.Mode())
+    return black.format_str(_LONG_UNPACKING.sub(r"\1(\2)", text), mode=black.Mode())
 
 
 @functools.cache

@@ -1,17 +1,10 @@
-"""Each path, for each op, bias form and activation that can take it, and each tile."""
+"""Each path, for each op, bias form and activation that can take it."""
 
 import pytest
 import torch
 from catalogue import BADDBMM, BMM, CAPPED, COLUMN, FP32, FULL, LINEAR_GELU, MM, ROW, SWIGLU
 from layouts import relaid, repeated
-from paths import (
-    HALF_PATHS,
-    forced,
-    inputs_for,
-    paths_of,
-    pinned,
-    planned_tiles,
-)
+from paths import HALF_PATHS, forced, inputs_for, paths_of
 from subject import Subject
 from support import DTYPES, randn
 
@@ -151,16 +144,3 @@ def test_more_rows_of_tiles_than_one_band():
     subject = Subject(MM)
     with forced(subject.module, "tma"):
         subject.check(**subject.inputs(18 * 64 + 8, 80, 16))
-
-
-@pytest.mark.parametrize("share", range(3))  # In parts, since each tile is a long compile.
-@pytest.mark.parametrize("command", [FULL, LINEAR_GELU, FP32])
-def test_every_tile(command, share):
-    subject = Subject(command)
-    with planned_tiles(subject.module) as (offered, _):
-        for sizes in (1024, 1024, 1024), (8, 1024, 1024), (16, 16, 16):
-            subject(**subject.inputs(*sizes))
-    assert offered
-    for tile in sorted(offered)[share::3]:
-        with pinned(subject.module, tile):
-            subject.check(**subject.inputs(tile.m + 8, tile.n - 8, 2 * tile.k + 16))

@@ -97,6 +97,20 @@ def launched(name, program, gpu="h100"):
     return found
 
 
+def compile_every_tile(name, share, transposed):
+    """Compiles a third of a linear module's tiles for the H100, and returns how many."""
+    import torch
+
+    x = torch.empty(1024, 1024, dtype=torch.bfloat16)
+    with _never_launching(name, "h100") as module:
+        tiles = module._TILES[share::3]
+        for tile in tiles:
+            module._machine.plans.clear()
+            module._choose = lambda problem, tile=tile: module._Schedule(*problem.fitted([tile]))
+            getattr(module, name.removesuffix("_bf16"))(x, x.T if transposed else x, x[0])
+    return len(tiles)
+
+
 def cache_hits(name, program, libcuda_path, gpu="h100"):
     """Whether the cache held each kernel of `program`. A missing launcher is an error."""
     import triton

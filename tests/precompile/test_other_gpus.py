@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from shim_probes import compile_kernels
+from shim_probes import compile_every_tile, compile_kernels
 
 # For each architecture: a card, its shared memory, and its tensor cores' instruction.
 TARGETS = {
@@ -44,6 +44,27 @@ def spilled_bytes(kernel, arch):
         return int(re.search(r"ScratchSize: (\d+)", assembly(kernel, arch))[1])
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", kernel.with_suffix(".cubin")]
     return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def is_serialised(kernel):
+    """Whether ptxas runs its wgmma one at a time. Triton hides that warning."""
+    import triton
+
+    ptx, cubin = kernel.with_suffix(".ptx"), kernel.with_suffix(".again")
+    command = [triton.knobs.nvidia.ptxas.path, "--gpu-name=sm_90a", "-v", ptx, "-o", cubin]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return "are serialized" in log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", range(3))
+@pytest.mark.parametrize("name, transposed", [("linear_gelu_tanh_bf16", 0), ("linear_bf16", 1)])
+def test_no_tile_spills_or_is_serialised_on_hopper(apart, cache, name, transposed, share):
+    tiles = apart(compile_every_tile, name, share, transposed)
+    kernels = products(cache, "sm_90")
+    assert len(kernels) == tiles
+    assert [spilled_bytes(kernel, "sm_90") for kernel in kernels] == [0] * tiles
+    assert not any(map(is_serialised, kernels))
 
 
 @pytest.mark.slow
