@@ -74,6 +74,7 @@ FILTERS: dict[str, Callable[..., object]] = {
     "keywords": _keywords,
     "lookup": lambda name, names: names.get(name, name),
     "names_in": identifiers.imported,
+    "variables_in": identifiers.assigned,
     "passed": interface.passed,
     "suffixed": "{}{}".format,
     "prefixed": "{1}{0}".format,

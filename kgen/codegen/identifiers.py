@@ -17,6 +17,11 @@ def imported(source: str) -> set[str]:
     return set(re.findall(rf"{_TEXT}|(?<![\w.])([A-Z]\w+|[a-z_]+(?=\.[a-zA-Z_]|\[))", source))
 
 
+def assigned(source: str) -> set[str]:
+    """The variables that its statements assign to."""
+    return used(" ".join(re.findall(r"^ +([\w, ]+) = ", source, re.MULTILINE)))
+
+
 def defined(source: str) -> set[str]:
     """The private names that stand at the top level."""
     return set(re.findall(r"^(?:def |class )?(_[A-Za-z]\w*)(?=[(:]| =)", source, re.MULTILINE))

@@ -22,6 +22,8 @@ _FAST = {"exp": "tl.exp"}
 _ROOTS = {0.5: "tl.sqrt", -0.5: "tl.rsqrt"}  # As in torch.pow.
 _LONGEST_PRODUCT = 8  # Whole powers up to this one are multiplied out.
 _LONGEST_TERM = 56  # A longer one gets a line of its own.
+_COSTLY_CALL = re.compile(r"\b(?:_(?:gelu|tanh|silu|exp|pow)\w*|tl\.(?:sigmoid|log))\(")
+_MOST_COSTLY_CALLS = 8  # Inlined, each takes ptxas up to 3 s for the largest tile.
 
 _NOUNS = {"+": "total", "-": "difference", "*": "product", "/": "ratio", "**": "power"}
 _NOUNS |= {"negate": "negated", "where": "chosen", "abs": "magnitude"}
@@ -37,6 +39,11 @@ class Body:
     @property
     def approximates(self) -> bool:
         return any(re.search(r"\bFAST\b(?!=)", line) for line in self.lines)
+
+    @property
+    def is_long(self) -> bool:
+        """Whether a copy of it for each of a thread's values would be slow to compile."""
+        return len(_COSTLY_CALL.findall("\n".join(self.lines))) > _MOST_COSTLY_CALLS
 
     @property
     def helpers(self) -> frozenset[str]:

@@ -76,11 +76,11 @@ def _bound_names(scope: ast.AST) -> Iterator[str]:
 
 
 def _is_hidden(module: ast.Module, name: str) -> bool:
-    """Whether the function itself, or one that calls it, has a variable of the same name."""
-    return any(
-        function.name == name or name in _called_names(function)
-        for function in ast.walk(module)
-        if isinstance(function, ast.FunctionDef) and name in _bound_names(function)
+    """Whether it is one of the function's own arguments, or a variable of one that calls it."""
+    functions = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)]
+    own = [function for function in functions if function in module.body and function.name == name]
+    return any(name in _bound_names(function.args) for function in own) or any(
+        name in _called_names(function) and name in _bound_names(function) for function in functions
     )
 
 

@@ -1,7 +1,6 @@
-"""An expression at the language's limits compiles in seconds."""
+"""An expression at the language's limits stays short for ptxas, whose time follows its length."""
 
 import os
-import resource
 import subprocess
 import sys
 
@@ -10,16 +9,7 @@ import pytest
 from kgen.epilogue.language import MAX_DEPTH
 
 LEVELS = MAX_DEPTH - 1  # The x is a level too.
-LIMIT = 30  # Seconds of processor time, which a busy machine does not stretch.
-
-
-def seconds_to_precompile(flags, cache):
-    environment = os.environ | {"TRITON_CACHE_DIR": str(cache), "CC": "false"}  # No launchers.
-    environment.pop("TRITON_INTERPRET", None)
-    command = [sys.executable, "deep_precompile.py", "--gpu", "h100", *flags.split()]
-    before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
-    subprocess.run(command, env=environment, check=True, timeout=10 * LIMIT)
-    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before
+MOST_LINES = 20_000  # Of PTX. Inlined, these have over 100,000 and take a minute.
 
 
 @pytest.mark.slow
@@ -28,6 +18,11 @@ def seconds_to_precompile(flags, cache):
     [("pointwise", "--shape 4096,4096 --backward --grad dense"), ("mm", "--shape 4096,4096,4096")],
     ids=["pointwise", "mm"],
 )
-def test_the_deepest_gelu_compiles_quickly(kgen, tmp_path, op, flags):
+def test_the_deepest_gelu_compiles_to_little_code(kgen, tmp_path, op, flags):
     kgen(f"emit {op} --name deep --epilogue {'gelu(' * LEVELS}x{')' * LEVELS} -o .")
-    assert seconds_to_precompile(flags, tmp_path / "cache") < LIMIT
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "CC": "false"}  # No launchers.
+    for name in "TRITON_INTERPRET", "TRITON_STORE_BINARY_ONLY":
+        environment.pop(name, None)
+    command = [sys.executable, "deep_precompile.py", "--gpu", "h100", *flags.split()]
+    subprocess.run(command, env=environment, check=True)
+    assert max(path.read_text().count("\n") for path in tmp_path.rglob("*.ptx")) < MOST_LINES

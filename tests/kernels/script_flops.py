@@ -3,10 +3,14 @@
 import importlib
 import sys
 
+import interpreter_patch
 from catalogue import LINEAR
 from paths import launches
 from subject import Subject
+from support import ON_GPU
 
+if not ON_GPU:
+    interpreter_patch.apply()
 if sys.argv[1] == "counter":
     importlib.import_module("torch.utils.flop_counter")
 subject = Subject(LINEAR)

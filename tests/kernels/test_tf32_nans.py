@@ -29,9 +29,11 @@ def check_nans(subject, inputs):
 
 @pytest.mark.parametrize(
     "path, transposed",
-    [
-        (None, False),
-        *slow(("pointer", False), ("tma", True), ("tma split", True), ("copied", False)),
+    [(None, False), *slow(("pointer", False))]
+    # There TMA does the rounding, which the interpreter cannot.
+    + [
+        pytest.param(x, x != "copied", marks=pytest.mark.gpu)
+        for x in ("tma", "tma split", "copied")
     ],
 )
 def test_every_nan_stays_a_nan(path, transposed):

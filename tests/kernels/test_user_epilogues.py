@@ -60,6 +60,15 @@ def test_out_dtype_that_an_fp32_input_would_override_is_refused():
         subject(**inputs, out_dtype=torch.bfloat16)
 
 
+@pytest.mark.parametrize("op", ["linear", "pointwise --dtype fp32"])
+def test_an_expression_too_long_to_inline(op):
+    text = f"{'tanh(silu(' * 5}x * s + r{'))' * 5} + exp(-abs(c)) ** s * gelu(f)"
+    inputs = "--input s:scalar --input r:row --input c:column --input f:full"
+    subject = Subject(f"{op} --name long_one --epilogue '{text}' {inputs}")
+    assert subject.spec.epilogue.value.is_long and subject.spec.epilogue.gradients.is_long
+    subject.check_training(**subject.inputs(requires_grad=True))
+
+
 def test_x_is_not_written_for_a_gradient_that_does_not_read_it(monkeypatch):
     subject = Subject(CAPPED)
     forward, outputs = subject.module._forward, []
@@ -69,7 +78,7 @@ def test_x_is_not_written_for_a_gradient_that_does_not_read_it(monkeypatch):
     inputs = subject.inputs()
     inputs["skip"].requires_grad_()
     subject.check_training(**inputs)
-    assert [pre.numel() for _, pre in outputs] == [0]
+    assert [pre for _, pre in outputs] == [None]
 
 
 @pytest.mark.parametrize("command, name", [(CAPPED, "cap"), (ROW, "alpha"), (ROW, "beta")])
