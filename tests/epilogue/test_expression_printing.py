@@ -144,7 +144,7 @@ def test_temporaries_dodge_the_users_names():
 def test_the_output_is_clean_and_holds_only_what_it_uses(text, backward):
     code = render(text, backward)
     defined = {function.name for function in ast.parse(code).body}
-    called = set(re.findall(r"(?<!def )\b(_\w+)\(", code))
+    called = set(re.findall(r"(?<!def )\b(_\w+)[(,]", code))
     assert defined - called == {"_epilogue", *["_epilogue_gradients"] * backward}
     code = black.format_str(
         f"import triton\nimport triton.language as tl\n{code}", mode=black.Mode()

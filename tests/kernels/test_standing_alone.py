@@ -1,6 +1,8 @@
 """A module does nothing on import, leans on no torch product, and disturbs no other module."""
 
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,9 +41,13 @@ def traced_as_ops(function, inputs):
     return make_fx(lambda *tensors: function(*tensors))(*inputs.values())
 
 
-def test_two_copies_each_run_their_own_kernels():
+def test_two_copies_each_run_their_own_kernels(tmp_path):
     subject = Subject(MM)
-    first, second = (import_file(subject.module.__file__, f"{p}.mm_bf16") for p in ("one", "two"))
+    source = Path(subject.module.__file__)
+    first, second = (
+        import_file(shutil.copytree(source.parent, tmp_path / p) / source.name, f"{p}.mm_bf16")
+        for p in ("one", "two")
+    )
     inputs = subject.inputs()
     for used, unused in (first, second), (second, first):
         with launches(used) as of_used, launches(unused) as of_unused:
