@@ -26,6 +26,7 @@ from kgen.measure.timing import capture, replay_ms
 ROOT = Path(__file__).parents[1]
 SEED = 1001  # Not the one that `make bench` checks the planner with.
 COUNTS = {"medium": 240, "batched": 100, "decode": 60, "tall_k": 25, "models": 50}
+HOT_WINDOW_MS = 14
 LIKELY = 30  # So many of the cost model's best schedules are timed, and the best of each old tile.
 
 # The widths to try for each height and number of warps, plain and swapped.
@@ -162,21 +163,29 @@ def time_case(case: Case, schedules: list[Any]) -> dict[str, Any]:
     sets += [[x.clone() for x in sets[0]] for _ in range(count - 1)]
     sets *= math.ceil(min(8, 3e11 / (case.m * case.n * case.k * (case.batch or 1))) / count)
 
-    def ns(function: Any) -> int:
-        graph = capture([partial(function, *each) for each in sets])
-        ms = replay_ms(graph, max(1, round(1.5 / replay_ms(graph, 1))))
-        return round(1e6 * ms / len(sets))
+    def graph_of(function: Any) -> torch.cuda.CUDAGraph:
+        return capture([partial(function, *each) for each in sets])
 
-    before, times = ns(torch.matmul), []
+    graphs: dict[Any, torch.cuda.CUDAGraph] = {None: graph_of(torch.matmul)}
     for schedule in schedules:
         try:
             with forced(module, schedule):
-                times.append([*schedule, ns(lambda a, b: module._run(a, b, None))])
+                graphs[schedule] = graph_of(lambda a, b: module._run(a, b, None))
         except Exception as failure:
             click.echo(f"{case.shape} {schedule}: {str(failure)[-100:]}")
+    # A card that is kept busy lowers its clock, the more so for a tile that wastes power.
+    flops = 2 * case.m * case.n * case.k * (case.batch or 1)
+    window_ms = HOT_WINDOW_MS if flops > 150 * sum(x.nbytes for x in sets[0]) > 5e8 else 1
+    ms = dict.fromkeys(graphs, 0.0)
+    replays = {key: math.ceil(window_ms / replay_ms(graph, 2)) for key, graph in graphs.items()}
+    replay_ms(graphs[None], replays[None])
+    for key in [*graphs, *reversed(graphs)]:
+        ms[key] += replay_ms(graphs[key], replays[key]) / 2
+    torch_ns, *others = (round(1e6 * each / len(sets)) for each in ms.values())
+    times = [[*schedule, ns] for schedule, ns in zip(list(graphs)[1:], others, strict=True)]
     sizes = case.batch, case.m, case.n, case.k
     found = {"suite": case.suite, "sizes": sizes, "layout": case.layout, "times": times}
-    return found | {"problem": problem_of(case), "torch": [before, ns(torch.matmul)]}
+    return found | {"problem": problem_of(case), "torch": [torch_ns]}
 
 
 @click.command(help=__doc__)

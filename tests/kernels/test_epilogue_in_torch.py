@@ -113,7 +113,8 @@ def test_numbers_work_wherever_tensors_do(text):
 def test_numbers_change_neither_dtype_nor_device(dtype, device):
     for text in AWKWARD:
         tensors = tensors_of(dtype, device)
-        for scalar in (0.0, 1e300):
+        # On CUDA, torch refuses an exponent past float32.
+        for scalar in (0.0, 1e5 if device == "cuda" and "**" in text else 1e300):
             result, *_ = with_gradients(function_of(text)(**tensors, s=scalar), tensors)
             assert (result.dtype, result.device) == (dtype, tensors["x"].device), text
 

@@ -71,10 +71,13 @@ def test_an_expression_too_long_to_inline(op):
 
 def test_x_is_not_written_for_a_gradient_that_does_not_read_it(monkeypatch):
     subject = Subject(CAPPED)
-    forward, outputs = subject.module._forward, []
-    monkeypatch.setattr(
-        subject.module, "_forward", lambda *args: outputs.append(forward(*args)) or outputs[-1]
-    )
+    forward, outputs = subject.module._forward.apply, []
+
+    def record(*args):
+        outputs.append(forward(*args))
+        return outputs[-1]
+
+    monkeypatch.setattr(subject.module._forward, "apply", record)
     inputs = subject.inputs()
     inputs["skip"].requires_grad_()
     subject.check_training(**inputs)
