@@ -198,7 +198,7 @@ def run(
     multiple=True,
     help="A suite, or a family such as large or unlisted. Repeatable. Default all.",
 )
-@click.option("--seed", default=0, help="Draws the unlisted shapes. Default 0.")
+@click.option("--seed", default=1, help="Draws the unlisted shapes. Default 1.")
 @click.option(
     "--modules",
     "ready",
