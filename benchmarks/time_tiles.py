@@ -1,4 +1,4 @@
-"""Times many tiles on hundreds of shapes, for fit_tiles.py. It needs an H100 for three minutes."""
+"""Times many tiles on hundreds of shapes, for fit_tiles.py. It needs an H100."""
 
 import importlib.util
 import itertools
@@ -27,28 +27,13 @@ ROOT = Path(__file__).parents[1]
 SEED = 1001  # Not the one that `make bench` checks the planner with.
 COUNTS = {"medium": 240, "batched": 100, "decode": 60, "tall_k": 25, "models": 50}
 HOT_WINDOW_MS = 14
-LIKELY = 30  # So many of the cost model's best schedules are timed, and the best of each old tile.
+LIKELY = 6  # So many of the cost model's best schedules are timed, of each kind.
 
-# The widths to try for each height and number of warps, plain and swapped.
-WIDTHS = {
-    (64, 4): (128, 160, 192, 288, 320, 384),
-    (128, 4): (64, 96, 192),
-    (128, 8): (320,),
-    (192, 4): (128,),
-    (192, 8): (256,),
-}
-OTHERS = (
-    (128, 128, 64, 4, 3, 2, True, False, False),
-    (64, 256, 64, 4, 5, 1, True, True, False),
+# Tiles to time beside the module's own, so that one can join the table with no further run.
+CANDIDATES = (
     (128, 64, 64, 4, 3, 2, True, True, False),
-    (32, 64, 256, 4, 4, 1, True, False, True),
-    (32, 128, 128, 4, 5, 1, True, False, True),
-    (16, 32, 512, 4, 4, 1, False, False, False),
-    (16, 16, 512, 2, 4, 2, False, False, False),
-    (16, 64, 256, 4, 5, 1, False, False, True),
-    (128, 256, 64, 8, 4, 1, False, False, False),
-    (64, 128, 64, 4, 4, 2, False, False, False),
-    (64, 64, 128, 4, 5, 1, False, False, False),
+    (256, 128, 64, 8, 4, 1, True, True, False),
+    (160, 128, 64, 4, 6, 1, True, False, True),
 )
 
 
@@ -60,15 +45,6 @@ def load(batched: bool) -> Any:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-@cache
-def candidates() -> list[Any]:
-    module, found = load(False), list(OTHERS)
-    for (height, warps), widths in WIDTHS.items():
-        found += [(height, width, 64, warps, 7, 1, True, False, False) for width in widths]
-        found += [(width, height, 64, warps, 7, 1, True, False, True) for width in widths]
-    return list(dict.fromkeys([*module._TILES, *map(module._Tile._make, found)]))
 
 
 def fitting_cases() -> list[Case]:
@@ -121,13 +97,11 @@ def problem_of(case: Case) -> Any:
 def likely_schedules(case: Case) -> list[Any]:
     """Of a few kinds apart, so that a poor model still shows what each kind can do."""
     module, problem = load(bool(case.batch)), problem_of(case)
-    cost = partial(module._cost, problem)
-    own = sorted(problem.schedules(module._TILES), key=cost)
-    others = [x for x in sorted(problem.schedules(candidates()), key=cost) if not x.tail]
-    sharing = [x for x in others if x.tile.per_sm > 1 or x.tile.persistent]
-    pointers = [x for x in others if not x.tile.tma]
-    found = own[:8] + others[:LIKELY] + sharing[:6] + pointers[:5]
-    return [x for x in dict.fromkeys(found) if cost(x) < 2.2 * cost(others[0])]
+    cost, tiles = partial(module._cost, problem), map(module._Tile._make, CANDIDATES)
+    ranked = sorted(problem.schedules([*module._TILES, *tiles]), key=cost)
+    whole = [x for x in ranked if x.slices == 1 and not x.tail]
+    found = ranked[:LIKELY] + whole[:LIKELY] + [x for x in whole if x.tile.persistent]
+    return [x for x in dict.fromkeys(found) if cost(x) < 1.5 * cost(ranked[0])]
 
 
 def forced(module: Any, schedule: Any) -> Any:

@@ -7,6 +7,7 @@ import interpreter_patch
 import pytest
 import torch
 from catalogue import BADDBMM, BMM, CAPPED, GATE, LINEAR, LINEAR_GELU, MM, MUL_RELU, ROW, SWIGLU
+from layouts import relaid
 from paths import launches
 from subject import Subject, gradients
 from support import ON_GPU, assert_within_bound
@@ -73,9 +74,11 @@ def out():
 
 def freed_storage():
     """FSDP frees a weight's storage between its uses. torch refuses such a tensor, or crashes."""
-    for command, name in (MM, "mat2"), (ROW, "input"), (LINEAR, "weight"), (GATE, "y"):
+    cases = (MM, "mat2", 0), (ROW, "input", 32), (LINEAR, "weight", 32), (GATE, "y", 0)
+    for command, name, offset in cases:  # A view of a flat parameter has an offset.
         subject = Subject(command)
         inputs = subject.inputs()
+        inputs[name] = relaid(inputs[name], offset=offset)
         subject(**inputs)
         inputs[name].untyped_storage().resize_(0)
         with launches(subject.module, run=False) as launched, pytest.raises(RuntimeError):

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from catalogue import BMM, FP32, FULL, LINEAR_GELU, MM, ROW
+from catalogue import BMM, COLUMN, FP32, FULL, LINEAR_GELU, MM, ROW
 from layouts import relaid
-from paths import COPY, launches, pinned, planned_tiles, pretending
+from paths import COPY, forced, launches, pinned, planned_tiles, pretending
 from subject import Subject
 from support import DEVICE, randn, slow
 
@@ -67,3 +67,14 @@ def test_one_operand_is_copied_if_the_rows_of_both_straddle_cache_lines(k, copie
 @pytest.mark.gpu
 def test_product_of_rows_that_straddle_cache_lines():
     Subject(MM).check(input=randn(4096, 1032), mat2=randn(2048, 1032).T)
+
+
+@pytest.mark.parametrize("command, m, n", [(ROW, 200, 1), (COLUMN, 1, 264)])
+def test_an_out_that_is_a_vector_bias_is_not_read_after_a_neighbour_wrote_it(command, m, n):
+    subject = Subject(command)
+    inputs = subject.inputs(m, n, 64, bias=(m, n))
+    inputs["mat2"] = inputs["mat2"].T.reshape(-1).view(n, 64).T  # TMA reads it as it is.
+    bias = inputs["input"].clone()
+    with forced(subject.module, "tma", n=128):
+        subject(**inputs | {"input": bias}, out=bias)
+    subject.check_result(bias, **inputs)
