@@ -1,5 +1,6 @@
 """Which names a module, its function and its inputs may have."""
 
+import ast
 import shlex
 
 import pytest
@@ -81,3 +82,11 @@ def test_a_name_clashes_in_every_form_of_a_module(kgen, snapshot, flags):
 
 def test_a_name_does_not_clash_with_a_shim_that_is_not_written(kgen):
     kgen("emit mul_relu --no-backward --name precompile --no-shim")
+
+
+def test_a_module_imports_no_public_name_that_the_first_release_left_free(kgen):
+    tree = ast.parse(kgen("emit linear --dtype any --activation gelu --stdout"))
+    imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
+    names = {alias.asname or alias.name for node in imports for alias in node.names}
+    released = {"Any", "Callable", "Iterator", "NamedTuple", "Sequence", "Tensor"}
+    assert {name for name in names if name[0] != "_"} <= released | {"TensorDescriptor"}
