@@ -7,12 +7,12 @@ from timeit import timeit
 import torch
 from torch import Tensor
 
-from kgen.cases.jobs import Job
+from kgen.cases.jobs import Job, Target
 from kgen.measure.accuracy import check
 from kgen.measure.contenders import RESULT, contender, load_module, step
 from kgen.measure.inputs import Tensors, make_grad, make_inputs, make_sets
 from kgen.measure.results import Timing
-from kgen.measure.timing import glance, take_turns, time_pair
+from kgen.measure.timing import glance, take_turns, time_eagerly, time_pair
 
 # The host waits for the GPU only once about a thousand launches are queued. A burst starts on an
 # empty queue, holds a few hundred at most, and is timed without waiting for them.
@@ -68,6 +68,32 @@ def backward_function(job: Job) -> Iterator[Timing]:
     for name in map(str, job.baselines):
         pair = time_pair([moves[name]], [partial(ours, tensors, grad)])
         yield Timing(name, *pair, whole_call=False)
+
+
+def peak_memory(job: Job) -> Iterator[Timing]:
+    """What a step allocates at its peak, beyond its inputs."""
+    tensors, grad = make_inputs(job), make_grad(job)
+
+    def peak_mb(which: Target | str) -> float:
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        step(contender(job, which), tensors, grad)
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+    yield Timing("torch", peak_mb("torch"), peak_mb(job.target), whole_call=False, unit="MB")
+
+
+def against_liger(job: Job) -> Iterator[Timing]:
+    """Its loss waits for the GPU, so neither side runs in a CUDA graph."""
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    def liger(tensors: Tensors) -> Tensor:
+        arguments = (tensors[name] for name in ("linear_weight", "input", "target"))
+        return LigerFusedLinearCrossEntropyLoss()(*arguments).float()
+
+    inputs = make_inputs(job), make_grad(job)
+    calls = [partial(step, side, *inputs) for side in (liger, contender(job, job.target))]
+    yield Timing("liger", *time_eagerly(*calls))
 
 
 def _burst_us(call: Callable[[], object]) -> float:

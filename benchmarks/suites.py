@@ -1,6 +1,7 @@
 """Measures the project's suites, and holds each against its floor in suites.csv."""
 
 import csv
+import importlib.util
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from kgen.vendor.files import generate, read_spec
 
 FOLDER = Path(__file__).parent
 CASE_FILES = ("speed-cases.csv", "further-cases.csv")
+WITH_BACKWARD = ("training", "backward_function", "memory", "liger")
 VERDICT_HEADS = ("suite", "baseline", "geomean", "floor", "goal", "worst", "case floor", "verdict")
 
 
@@ -32,7 +34,7 @@ class Suite:
     floor: float | None  # For the geometric mean against the first baseline.
     goal: float | None
     case_floor: float | None
-    method: str  # forward, training, tf32, pointer, backward_function, host[_grad], layer[_grad].
+    method: str  # forward, tf32, pointer, host[_grad], layer[_grad], or one of WITH_BACKWARD.
     baselines: tuple[str, ...]  # `plain` is the same module without the emit_flags.
     emit_flags: str
 
@@ -116,14 +118,14 @@ def _job(suite: Suite, case: Case, modules: Modules) -> Job:
     target = modules.target(f"{command} {suite.emit_flags}", suite.method == "pointer")
     return replace(
         make_job(target, case),
-        backward=suite.method in ("training", "backward_function"),
+        backward=suite.method in WITH_BACKWARD,
         tf32=suite.method == "tf32",
         baselines=tuple(modules.target(command) if b == "plain" else b for b in suite.baselines),
     )
 
 
 def by_method(job: Job) -> Iterator[Timing]:
-    from methods import backward_function, host_time, layer_time
+    from methods import against_liger, backward_function, host_time, layer_time, peak_memory
 
     from kgen.bench.run import device_time
 
@@ -132,7 +134,8 @@ def by_method(job: Job) -> Iterator[Timing]:
         return host_time(job, requires_grad=method == "host_grad")
     if method.startswith("layer"):
         return layer_time(job, grad_enabled=method == "layer_grad")
-    return backward_function(job) if method == "backward_function" else device_time(job)
+    own = {"backward_function": backward_function, "memory": peak_memory, "liger": against_liger}
+    return own.get(method, device_time)(job)
 
 
 def judge(results: Sequence[Result]) -> tuple[list[tuple[str, ...]], list[str]]:
@@ -160,17 +163,23 @@ def judge(results: Sequence[Result]) -> tuple[list[tuple[str, ...]], list[str]]:
 
 
 def run(
-    names: Sequence[str],
+    chosen: Sequence[str],
     seed: int,
     ready: Path | None,
     json_path: Path | None,
     plot_path: Path | None,
 ) -> None:
-    names = choose_suites(names)
+    names = choose_suites(chosen)
     check_outputs(json_path, plot_path)
     if ready:  # Finds a missing module, with no need of a GPU.
         make_jobs(names, seed, Modules(ready, ready=True))
     machine.require_gpu()
+    if not importlib.util.find_spec("liger_kernel"):
+        for name in [name for name in names if SUITES[name].method == "liger"]:
+            click.echo(f"Skipped {name}: liger-kernel is not installed", err=True)
+            names.remove(name)
+    if not names:
+        raise Refusal("no suite is left to run")
 
     from methods import torch_us
 
@@ -193,7 +202,7 @@ def run(
 @click.command(help=__doc__, epilog=f"The suites: {', '.join(SUITES)}.")
 @click.option(
     "--suite",
-    "names",
+    "chosen",
     metavar="NAME",
     multiple=True,
     help="A suite, or a family such as large or unlisted. Repeatable. Default all.",

@@ -64,8 +64,7 @@ class Report:
         for timing in result.timings:
             rates = _rates(result.job, timing)
             figures = FIGURES.format(
-                f"{timing.baseline_us:.1f}",
-                f"{timing.kgen_us:.1f}",
+                *(_reading(each, timing.unit) for each in (timing.baseline_us, timing.kgen_us)),
                 f"{timing.ratio:.2f}",
                 f"{rates['tflops']:.1f}" if rates["tflops"] else "",
                 f"{rates['gbps']:.0f}" if rates["gbps"] else "",
@@ -123,6 +122,10 @@ class Report:
             raise Refusal(f"cannot write {path}: {error.strerror}") from None
 
 
+def _reading(value: float, unit: str) -> str:
+    return f"{value:.1f}" if unit == "us" else f"{value:.0f} {unit}"
+
+
 def _labels(job: Job) -> dict[str, str]:
     return {
         "suite": job.case.suite or "",
@@ -147,7 +150,7 @@ def _record(result: Result) -> dict[str, Any]:
     case = {name: value for name, value in asdict(job.case).items() if name != "origin"}
     timings = [
         {"baseline": t.baseline, "baseline_us": t.baseline_us, "kgen_us": t.kgen_us}
-        | {"ratio": t.ratio, **_rates(job, t)}
+        | {"unit": t.unit, "ratio": t.ratio, **_rates(job, t)}
         for t in result.timings
     ]
     settings = {"module": str(job.target), "backward": job.backward, "tf32": job.tf32}

@@ -82,7 +82,8 @@ def make_job(
     """What the case leaves open is settled by the module, and then by the other arguments."""
     spec = target.spec
     dtype = (dtype or "bf16") if spec.dtype == "any" else spec.dtype
-    bias = bias if bias in _bias_choices(spec) else "column" if spec.bias == "any" else spec.bias
+    usual = NO_BIAS if spec.op.own_kind else "column" if spec.bias == "any" else spec.bias
+    bias = bias if bias in _bias_choices(spec) else usual
     case = replace(
         case,
         batch=case.batch if spec.op.batched else None,

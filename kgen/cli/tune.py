@@ -52,6 +52,8 @@ def tune(
             f"{file} has nothing to tune: {spec.op.name} has no matrix product, and only a "
             "product has a choice of tiles. `kgen bench` measures it"
         )
+    if spec.op.kind == "loss" and not backward:
+        raise UsageError(f"only the gradients of {spec.op.name} can be tuned. Add --backward")
     backends = _backends(backend_list, spec)
     if not (selection["shapes"] or selection["cases"]):
         raise UsageError(f"give the shapes to tune: --shape {shape_form(spec.op)} or --cases CSV")

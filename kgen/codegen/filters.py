@@ -85,4 +85,5 @@ FILTERS: dict[str, Callable[..., object]] = {
     "prose": _prose,
     "schema": _schema,
     "tuple_of": _tuple_of,
+    "zip": zip,
 }

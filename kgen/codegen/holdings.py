@@ -1,6 +1,6 @@
 """Which optional pieces of the runtime a file holds. The shared runtime holds them all."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.codegen.backward import Backward
 
@@ -22,7 +22,7 @@ class Holdings:
 def holdings(back: Backward) -> Holdings:
     v, spec = back.v, back.v.spec
     float32_products = spec.op.product and "fp32" in spec.dtypes
-    return Holdings(
+    found = Holdings(
         batches=spec.op.batched or float32_products,
         tf32=float32_products,
         sums=bool(back.sums),
@@ -34,3 +34,8 @@ def holdings(back: Backward) -> Holdings:
         empties=v.keeps_pre or back.chooses,
         epilogues=v.switchable,
     )
+    if spec.op.kind == "loss":  # It has its own backward pass, and keeps several tensors for it.
+        fast = v.approximates or bool(spec.epilogue and spec.epilogue.gradients_approximate)
+        found = replace(found, sums=False, numbers=True, approximations=fast, epilogues=False)
+        return replace(found, pre=spec.backward, empties=spec.backward)
+    return found

@@ -32,11 +32,11 @@ def _flags(back: Backward) -> str:
         "layout": op.product,
         "dtype": spec.dtype == "any",
         "bias": spec.bias == "any",
-        "out_dtype": half and op.product and not op.gated,
-        "fp32": half and _inputs(back.v),
+        "out_dtype": half and op.kind == "product" and not op.gated,
+        "fp32": half and _inputs(back.v) and not op.own_kind,
         "no_bias": op.bias,
         "backward": spec.backward,
-        "deterministic": back.sums,
+        "deterministic": back.sums and not op.own_kind,
         "tf32": op.product and "fp32" in spec.dtypes,
     }
     return " ".join(flag for flag in applies if applies[flag])

@@ -1,7 +1,7 @@
 """Checks a result and its gradients against float64.
 
 No element's error may exceed twice torch's largest, plus 4 * eps32 * (|A| @ |B|) for summing in
-another order. float64 is computed on a sample of the rows and columns only.
+another order. For a product, float64 is computed on a sample of the rows and columns only.
 """
 
 import random
@@ -14,6 +14,7 @@ from torch import Tensor
 from kgen.cases.jobs import Job
 from kgen.measure.contenders import RESULT, step
 from kgen.measure.inputs import Tensors, operands, result_axes, shape_of
+from kgen.measure.loss import exact_loss
 from kgen.measure.reference import reference
 from kgen.measure.switches import near_switch
 
@@ -34,6 +35,29 @@ def check(
     grad: Tensor | None,
 ) -> None:
     """Raises WrongResult unless all that `ours` returns is right. It is called like `step`."""
+    got, torchs = partial(ours, tensors), partial(step, reference(job), tensors)
+    if job.spec.op.kind == "loss":
+        found = _alike(got(grad), torchs(grad))
+        exact, sizes = exact_loss(job, tensors, grad)
+        for name in found[0]:
+            _compare(name, found[0][name].double(), found[1][name], exact[name], sizes[name])
+    else:
+        _check_sample(job, lambda grad: _alike(got(grad), torchs(grad)), tensors, grad)
+
+
+def _alike(got: Tensors, torchs: Tensors) -> tuple[Tensors, Tensors]:
+    for name, value in got.items():
+        if (value.shape, value.dtype) != (torchs[name].shape, torchs[name].dtype):
+            raise WrongResult(f"{_title(name)} is {_kind(value)}, not {_kind(torchs[name])}")
+    return got, torchs
+
+
+def _check_sample(
+    job: Job,
+    run_both: Callable[[Tensor | None], tuple[Tensors, Tensors]],
+    tensors: Tensors,
+    grad: Tensor | None,
+) -> None:
     device = next(iter(tensors.values())).device
     rows, columns = ({axis: _sample(*shape_of(job, axis)).to(device)} for axis in "mn")
     # A gradient sums over whole rows or whole columns, so it needs a strip of the product.
@@ -49,10 +73,7 @@ def check(
         for dim, index, mask in zip((-2, -1), (rows["m"], columns["n"]), unsure, strict=True):
             grad.index_copy_(dim, index, grad.index_select(dim, index).masked_fill(mask, 0))
 
-    got, torchs = ours(tensors, grad), step(reference(job), tensors, grad)
-    for name, value in got.items():
-        if (value.shape, value.dtype) != (torchs[name].shape, torchs[name].dtype):
-            raise WrongResult(f"{_title(name)} is {_kind(value)}, not {_kind(torchs[name])}")
+    got, torchs = run_both(grad)
     for sample, mask in zip(samples, unsure, strict=True):
         wide = widened(sample)
         wide_grad = None if grad is None else _take(grad, axes[RESULT], sample).double()

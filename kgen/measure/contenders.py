@@ -59,8 +59,8 @@ def step(function: Function, tensors: Tensors, grad: Tensor | None) -> Tensors:
     if grad is None:
         return {RESULT: function(tensors)}
     # New leaves, since autograd ties a leaf to the stream that first used it.
-    leaves = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
-    result = function(leaves)
+    leaves = {name: x.detach().requires_grad_() for name, x in tensors.items() if x.is_floating_point()}
+    result = function(tensors | leaves)
     grads = torch.autograd.grad(result, list(leaves.values()), grad, materialize_grads=True)
     return {RESULT: result.detach(), **dict(zip(leaves, grads, strict=True))}
 

@@ -22,10 +22,11 @@ class Operand:
     name: str
     axes: str  # A letter for each dimension: b, m, n, k, or 1 where it broadcasts.
     transposed: bool = False
+    picks: str | None = None  # For a tensor of indices, the axis that they lie along.
 
 
 def result_axes(job: Job) -> str:
-    return "bmn" if job.spec.op.batched else "mn"
+    return job.spec.op.result.replace("*", "M").lower()
 
 
 def operands(job: Job) -> list[Operand]:
@@ -38,6 +39,7 @@ def operands(job: Job) -> list[Operand]:
         found += [Operand(name, "nk", layout[1] == "N") for name in seconds]
     else:
         found += [Operand(name, batch + "kn", layout[1] == "T") for name in seconds]
+    found += [Operand(name, "m", picks="n") for name, _ in op.indices]
     if op.bias and job.case.bias in forms:
         found.append(Operand(op.bias, forms[job.case.bias]))
     if epilogue and not op.gated:
@@ -98,10 +100,12 @@ def _make(job: Job, operand: Operand, seed: int | None) -> Tensor:
     if operand.transposed:
         shape[-2:] = shape[-1], shape[-2]
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    # Not torch's own generator, which a failed capture leaves unusable.
+    generator = torch.Generator(device).manual_seed(zlib.crc32(operand.name.encode(), seed or 0))
+    if operand.picks:
+        return torch.randint(*shape_of(job, operand.picks), shape, generator=generator, device=device)
     tensor = torch.empty(shape, dtype=dtype_of(job), device=device)
     if seed is not None:
-        # Not torch's own generator, which a failed capture leaves unusable.
-        generator = torch.Generator(device).manual_seed(zlib.crc32(operand.name.encode(), seed))
         # A product near 1 stays in fp16's range, and hides neither a bias nor an activation.
         is_second_factor = {"k", "n"} <= set(operand.axes)
         std = (job.case.k or 1) ** -0.5 if is_second_factor else 1

@@ -16,6 +16,7 @@ class Timing:
     baseline_us: float
     kgen_us: float
     whole_call: bool = True  # Otherwise the job's FLOPs and bytes say nothing about this time.
+    unit: str = "us"  # Of both readings. A suite may hold memory in MB instead.
 
     @property
     def ratio(self) -> float:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from math import ceil
 from statistics import median
+from time import perf_counter
 
 import torch
 
@@ -48,6 +49,24 @@ def read_pair(first: Calls, second: Calls) -> Readings:
     slow = max(graph.ms for graph in graphs) > SLOW_MS
     turns = [graph.turn_us for graph in graphs]
     return _read_in_turn(turns[0], turns[1], SLOW_ROUNDS if slow else ROUNDS)
+
+
+def time_eagerly(first: Callable[[], object], second: Callable[[], object]) -> tuple[float, float]:
+    """As `time_pair`, for calls that no graph can hold. The host's time counts too."""
+
+    def turn_us(call: Callable[[], object], count: int) -> float:
+        torch.cuda.synchronize()
+        start = perf_counter()
+        for _ in range(count):
+            call()
+        torch.cuda.synchronize()
+        return 1e6 * (perf_counter() - start) / count
+
+    def turn(call: Callable[[], object]) -> Callable[[], float]:
+        call()  # Compiles.
+        return partial(turn_us, call, max(2, int(1e3 * WINDOW_MS / turn_us(call, 1))))
+
+    return take_turns(turn(first), turn(second), 2 * SLOW_ROUNDS)
 
 
 def glance(calls: Calls) -> float:

@@ -67,6 +67,8 @@ SPEC_PARAMETERS: list[click.Parameter] = [
 
 def accepted_flags(op: Op) -> list[str]:
     """The flags that make sense for an op, beyond those that every op takes."""
+    if op.own_kind:
+        return list(op.flags)
     open_epilogue = op.expression is None
     accepted = {
         "--bias": op.bias is not None,
@@ -123,6 +125,9 @@ def make_spec(
     if expression is not None:
         epilogue = derive_epilogue(expression, tuple(inputs))
         inputs = tuple(f"{item.name}:{item.form}" for item in epilogue.inputs)
+        if chosen.own_kind and epilogue.tensors:
+            name, form = epilogue.tensors[0].name, epilogue.tensors[0].form
+            raise UsageError(f"--input {name}:{form}: {chosen.name} takes only scalar inputs.")
         spec = replace(spec, expression=epilogue.text, inputs=inputs)
     check_public_names(spec)
     return spec

@@ -16,6 +16,10 @@ class Parameter(NamedTuple):
 def parameters(spec: Spec) -> list[Parameter]:
     op = spec.op
     found = [Parameter(name, "Tensor", shape=_shape(axes)) for name, axes in op.tensors]
+    if op.own_kind:
+        found += [Parameter(name, "Tensor", shape=_shape(axes)) for name, axes in op.indices]
+        found += [Parameter(*each[:3], each.axes and _shape(each.axes), True) for each in op.options]
+        return found + _input_parameters(spec)
     if op.bias and op.weighted:
         found.append(Parameter(op.bias, "Tensor | None", "None", "(N,)"))
     elif op.bias and spec.bias:
@@ -57,7 +61,7 @@ def required(spec: Spec) -> list[Parameter]:
 def shapes(spec: Spec) -> dict[str, str]:
     """The shape of each tensor argument, and of the result."""
     found = {p.name: p.shape for p in parameters(spec) if p.shape}
-    return found | {"the result": _form_shape(spec, "full")}
+    return found | {"the result": _shape(spec.op.result)}
 
 
 def usage(spec: Spec) -> str:
@@ -67,7 +71,9 @@ def usage(spec: Spec) -> str:
 
 def formula(spec: Spec) -> str:
     op = spec.op
-    if op.expression:
+    if op.own_kind and spec.expression:
+        return f"{op.equals}, with each logit x replaced by {spec.expression},"
+    if op.expression or op.own_kind:
         return op.equals
     if not op.product:
         return str(spec.expression)
@@ -82,7 +88,7 @@ def formula(spec: Spec) -> str:
 
 
 def summary(spec: Spec) -> str:
-    if spec.epilogue:
+    if spec.epilogue or spec.op.own_kind:
         return f"{formula(spec).rstrip(',')}."
     return f"{formula(spec)}, as {spec.op.equals} computes it."
 
@@ -93,7 +99,7 @@ def dtype_names(spec: Spec) -> str:
 
 
 def exports_backward(spec: Spec) -> bool:
-    plain = not (spec.activation or spec.expression or spec.op.weighted)
+    plain = not (spec.activation or spec.expression or spec.op.weighted or spec.op.own_kind)
     return spec.backward and plain
 
 
@@ -104,7 +110,7 @@ def exports(spec: Spec) -> list[str]:
 
 
 def _shape(axes: str) -> str:
-    return f"({', '.join(axes).replace('*', '...')})"
+    return f"({', '.join(axes).replace('*', '...')}{',' * (len(axes) == 1 and axes != '*')})"
 
 
 def _input_parameters(spec: Spec) -> list[Parameter]:
@@ -123,5 +129,5 @@ def _input_parameters(spec: Spec) -> list[Parameter]:
 def _form_shape(spec: Spec, form: str) -> str:
     if form == "any":
         return " or ".join(_form_shape(spec, each) for each in BIAS_SHAPES)
-    rows = _shape(spec.op.result[:-1]).strip("()")
+    rows = _shape(spec.op.result[:-1]).strip("(,)")
     return BIAS_SHAPES[form].replace("M", rows)

@@ -9,6 +9,15 @@ class Operand(NamedTuple):
     axes: str  # B, M, N and K, or * for any leading dimensions.
 
 
+class Option(NamedTuple):
+    """An argument that is given by keyword."""
+
+    name: str
+    annotation: str
+    default: str | None = None
+    axes: str | None = None  # Of a tensor.
+
+
 @dataclass(frozen=True)
 class Op:
     name: str
@@ -19,6 +28,11 @@ class Op:
     bias: str | None = None  # The public function's name for it.
     expression: str | None = None  # An epilogue that is part of the op,
     inputs: tuple[str, ...] = ()  # and its inputs, as NAME:FORM.
+    # An op that is more than one product with an epilogue has a kind and a signature of its own.
+    own_kind: str | None = None
+    indices: tuple[Operand, ...] = ()  # Tensors of integers, which follow the others.
+    options: tuple[Option, ...] = ()
+    flags: tuple[str, ...] = ()  # Those of `kgen emit` that it takes, beyond every op's.
 
     @property
     def operands(self) -> tuple[str, ...]:
@@ -31,7 +45,7 @@ class Op:
     @property
     def kind(self) -> str:
         """Its template in templates/modules/."""
-        return "product" if self.product else "pointwise"
+        return self.own_kind or ("product" if self.product else "pointwise")
 
     @property
     def batched(self) -> bool:
@@ -98,6 +112,24 @@ OPS = {
             "*N",
             expression="silu(gate) * x",
             inputs=("gate:full",),
+        ),
+        Op(
+            "linear_cross_entropy",
+            "loss",
+            "F.cross_entropy(F.linear(input, linear_weight, linear_bias).float(), target)",
+            _tensors(input="*K", linear_weight="NK"),
+            "",
+            bias="linear_bias",
+            own_kind="loss",
+            indices=_tensors(target="*"),
+            options=(
+                Option("linear_bias", "Tensor | None", "None", "N"),
+                Option("reduction", "str", '"mean"'),
+                Option("ignore_index", "int", "-100"),
+                Option("label_smoothing", "float", "0.0"),
+                Option("max_scratch", "int", "2**30"),
+            ),
+            flags=("--epilogue", "--input"),
         ),
         Op(
             "mul_relu",

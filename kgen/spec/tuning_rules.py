@@ -7,6 +7,8 @@ INVARIANT_FLOAT32_K = 32
 
 
 def why_not_aten(spec: Spec) -> str | None:
+    if spec.op.own_kind:
+        return f"torch has no product that does what those of {spec.op.name} do"
     if spec.batch_invariant:
         return "torch's order of summation depends on M, which --batch-invariant forbids"
     return "torch has no product that fuses this module's epilogue" if spec.epilogue else None

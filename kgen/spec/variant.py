@@ -42,7 +42,7 @@ class Spec:
     @property
     def layer(self) -> str | None:
         """The name of the nn.Module, for the op that has one."""
-        if not (self.op.weighted and self.op.bias):
+        if self.op.family != "linear":
             return None
         name = "".join(word[:1].upper() + word[1:] for word in self.function.split("_"))
         return f"{name}Layer" if name == self.function else name
@@ -55,7 +55,8 @@ class Spec:
     def loads_full(self) -> bool:
         """A tile's end may read a value for each of its own."""
         inputs = self.epilogue.inputs if self.epilogue else ()
-        return bool(self.bias) or any(item.form == "full" for item in inputs)
+        reads = self.bias or any(item.form == "full" for item in inputs)
+        return bool(reads) and not self.op.own_kind
 
     @cached_property
     def epilogue(self) -> Epilogue | None:

@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 
     @property
     def by_tma(self):
-        return self.arguments[0][0] == "descriptor"
+        return isinstance(self.arguments[0], tuple) and self.arguments[0][0] == "descriptor"
 
 
 def paths_of(dtype):
@@ -78,6 +78,20 @@ def launches(module, *, run=True):
 def forced(module, path, **tile_changes):
     """Sends every product down `path`, and fails unless that path's kernels then ran."""
     loads, *last_wave = path.split()
+    tma, split = loads != "pointer", "split" in last_wave
+    with forced_gradients(module, path, **tile_changes) as launched:
+        yield
+    kernels, products = {launch.kernel for launch in launched}, products_among(launched)
+    assert {launch.by_tma for launch in products} == {tma}
+    assert bool(kernels & {COPY, PLANES}) == (loads in ("copied", "planes"))
+    assert (SLICE in kernels) == (SUM in kernels) == split
+    assert not last_wave or len(set(products)) > 1
+
+
+@contextmanager
+def forced_gradients(module, path, **tile_changes):
+    """The same for a module whose other kernels choose for themselves. Yields the launches."""
+    loads, *last_wave = path.split()
     tma, split, rt = loads != "pointer", "split" in last_wave, runtime(module)
 
     def choose(problem, *_, **__):
@@ -87,12 +101,8 @@ def forced(module, path, **tile_changes):
         return rt._Schedule(tile, 2 if split else 1, tail)
 
     with pretending(module, sms=FEW_SMS), _choosing(module, choose), launches(module) as launched:
-        yield
-    kernels, products = {launch.kernel for launch in launched}, products_among(launched)
-    assert {launch.by_tma for launch in products} == {tma}
-    assert bool(kernels & {COPY, PLANES}) == (loads in ("copied", "planes"))
-    assert (SLICE in kernels) == (SUM in kernels) == split
-    assert not last_wave or len(set(products)) > 1
+        yield launched
+    assert (SLICE in {launch.kernel for launch in launched}) == split
 
 
 @contextmanager
