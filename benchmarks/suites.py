@@ -25,7 +25,8 @@ from kgen.vendor.files import generate, read_spec
 
 FOLDER = Path(__file__).parent
 CASE_FILES = ("speed-cases.csv", "further-cases.csv")
-WITH_BACKWARD = ("training", "backward_function", "memory", "liger")
+WITH_BACKWARD = ("training", "backward_function", "memory", "liger", "trained_layer")
+NEEDS = {"liger": "liger_kernel", "experts_layer": "transformers", "trained_layer": "transformers"}
 VERDICT_HEADS = ("suite", "baseline", "geomean", "floor", "goal", "worst", "case floor", "verdict")
 
 
@@ -34,7 +35,7 @@ class Suite:
     floor: float | None  # For the geometric mean against the first baseline.
     goal: float | None
     case_floor: float | None
-    method: str  # forward, tf32, pointer, host[_grad], layer[_grad], or one of WITH_BACKWARD.
+    method: str  # Which by_method reads.
     baselines: tuple[str, ...]  # `plain` is the same module without the emit_flags.
     emit_flags: str
 
@@ -134,6 +135,10 @@ def by_method(job: Job) -> Iterator[Timing]:
         return host_time(job, requires_grad=method == "host_grad")
     if method.startswith("layer"):
         return layer_time(job, grad_enabled=method == "layer_grad")
+    if method in ("experts_layer", "trained_layer"):
+        from experts import against_transformers
+
+        return against_transformers(job)
     own = {"backward_function": backward_function, "memory": peak_memory, "liger": against_liger}
     return own.get(method, device_time)(job)
 
@@ -174,9 +179,9 @@ def run(
     if ready:  # Finds a missing module, with no need of a GPU.
         make_jobs(names, seed, Modules(ready, ready=True))
     machine.require_gpu()
-    if not importlib.util.find_spec("liger_kernel"):
-        for name in [name for name in names if SUITES[name].method == "liger"]:
-            click.echo(f"Skipped {name}: liger-kernel is not installed", err=True)
+    for name in list(names):
+        if (package := NEEDS.get(SUITES[name].method)) and not importlib.util.find_spec(package):
+            click.echo(f"Skipped {name}: {package} is not installed", err=True)
             names.remove(name)
     if not names:
         raise Refusal("no suite is left to run")

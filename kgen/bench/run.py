@@ -11,7 +11,7 @@ from kgen.measure.compiling import compile_ahead
 from kgen.measure.contenders import contender, matmul_precision, step
 from kgen.measure.inputs import make_sets
 from kgen.measure.results import Result, Timing, describe
-from kgen.measure.timing import time_pair
+from kgen.measure.timing import time_eagerly, time_pair
 
 Method = Callable[[Job], Iterator[Timing]]
 
@@ -24,7 +24,10 @@ def device_time(job: Job) -> Iterator[Timing]:
     for baseline in job.baselines:
         theirs = partial(step, contender(job, baseline))
         first, second = ([partial(side, *each) for each in sets] for side in (theirs, ours))
-        yield Timing(str(baseline), *time_pair(first, second))
+        if job.spec.op.grouped and job.case.dtype != "bf16":  # torch's then waits for the GPU.
+            yield Timing(str(baseline), *time_eagerly(first[0], second[0]))
+        else:
+            yield Timing(str(baseline), *time_pair(first, second))
 
 
 def measure(jobs: Sequence[Job], report: Report, method: Method = device_time) -> None:

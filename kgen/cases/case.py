@@ -26,14 +26,19 @@ class Case:
     dtype: str | None = None
     bias: str | None = None
     suite: str | None = None
+    top: int | None = None  # The experts that each token chooses. Their count is the batch.
     origin: str = field(default="", compare=False)  # Where it was written, for messages.
 
     @property
     def shape(self) -> str:
-        return "x".join(str(size) for size in (self.batch, self.m, self.n, self.k) if size)
+        return "x".join(
+            str(size) for size in (self.batch, self.m, self.n, self.k, self.top) if size
+        )
 
 
 def shape_form(op: Op) -> str:
+    if op.grouped:
+        return "G,T,I,H,top" if op.gated else "G,T,N,K"
     return "B,M,N,K" if op.batched else "M,N,K" if op.product else "M,N"
 
 
@@ -46,17 +51,21 @@ def parse_size(digits: str) -> int:
 
 
 def parse_shape(text: str) -> Case:
-    """Reads M,N or M,N,K or B,M,N,K."""
+    """Reads M,N or M,N,K or B,M,N,K, or that and `top`."""
     origin = f"--shape {text}"
     parts = text.lower().replace("x", ",").split(",")
-    if not 2 <= len(parts) <= 4:
-        raise UsageError(f"{origin}: write M,N,K; B,M,N,K for a batch; M,N for a pointwise op")
+    if not 2 <= len(parts) <= 5:
+        raise UsageError(
+            f"{origin}: write M,N,K; B,M,N,K for a batch; M,N for a pointwise op; "
+            "G,T,I,H,top for experts"
+        )
     try:
         sizes = [parse_size(part.strip()) for part in parts]
     except UsageError as error:
         raise UsageError(f"{origin}: {error}") from None
+    top = sizes.pop() if len(sizes) == 5 else None
     batch = sizes.pop(0) if len(sizes) == 4 else None
-    return Case(sizes[0], sizes[1], sizes[2] if sizes[2:] else None, batch, origin=origin)
+    return Case(sizes[0], sizes[1], sizes[2] if sizes[2:] else None, batch, top=top, origin=origin)
 
 
 def parse_layout(text: str | None) -> str | None:

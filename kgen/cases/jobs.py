@@ -18,6 +18,7 @@ DEFAULT_CASES = (
     Case(1024, 1024, 64, batch=96),
     Case(512, 512, 512, batch=64),
     Case(16384, 8192),
+    Case(8192, 768, 2048, batch=128, top=8),
 )
 
 
@@ -86,7 +87,7 @@ def make_job(
     bias = bias if bias in _bias_choices(spec) else usual
     case = replace(
         case,
-        batch=case.batch if spec.op.batched else None,
+        batch=case.batch if spec.op.batched or spec.op.grouped else None,
         layout=(case.layout or layout or spec.op.layout) if spec.op.product else None,
         op=spec.function,
         dtype=case.dtype or dtype,
@@ -152,9 +153,12 @@ def misfit(spec: Spec, case: Case) -> str | None:
         return f"takes no {case.dtype}"
     if case.bias and case.bias not in _bias_choices(spec):
         return "needs a bias" if case.bias == NO_BIAS else f"was not made for a {case.bias} bias"
-    batch_fits = case.batch is not None if spec.op.batched else case.batch in (None, 1)
-    if not batch_fits or spec.op.product != (case.k is not None):
-        return f"takes {shape_form(spec.op)}"
+    op, routes = spec.op, spec.op.family == "experts"
+    batch_fits = case.batch is not None if op.batched or op.grouped else case.batch in (None, 1)
+    if not batch_fits or (op.product, routes) != (case.k is not None, case.top is not None):
+        return f"takes {shape_form(op)}"
+    if (case.top or 0) > (case.batch or 0):
+        return f"cannot choose {case.top} of {case.batch} experts"
     return None
 
 

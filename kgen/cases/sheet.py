@@ -10,8 +10,8 @@ from typing import NamedTuple
 from kgen.cases.case import Case, parse_bias, parse_dtype, parse_layout, parse_size
 from kgen.errors import UsageError
 
-COLUMNS = ("m", "n", "k", "batch", "layout", "op", "dtype", "bias", "suite")
-ALIASES = {"b": "batch"}
+COLUMNS = ("m", "n", "k", "batch", "layout", "op", "dtype", "bias", "suite", "top")
+ALIASES = {"b": "batch", "groups": "batch"}
 DELIMITERS = ",;\t|"
 MAX_BYTES = 1_000_000
 # Thousands may be grouped, but not by dots: 4.000 could as well be 4.
@@ -94,6 +94,7 @@ def _case(row: Mapping[str, str], origin: str) -> Case:
         dtype=parse_dtype(cells.get("dtype")),
         bias=parse_bias(cells.get("bias")),
         suite=cells.get("suite"),
+        top=_size("top", cells) if "top" in cells else None,
         origin=origin,
     )
 

@@ -20,7 +20,7 @@ class Holdings:
 
 
 def holdings(back: Backward) -> Holdings:
-    v, spec = back.v, back.v.spec
+    v, spec, epilogue = back.v, back.v.spec, back.v.spec.epilogue
     float32_products = spec.op.product and "fp32" in spec.dtypes
     found = Holdings(
         batches=spec.op.batched or float32_products,
@@ -34,8 +34,16 @@ def holdings(back: Backward) -> Holdings:
         empties=v.keeps_pre or back.chooses,
         epilogues=v.switchable,
     )
-    if spec.op.kind == "loss":  # It has its own backward pass, and keeps several tensors for it.
-        fast = v.approximates or bool(spec.epilogue and spec.epilogue.gradients_approximate)
-        found = replace(found, sums=False, numbers=True, approximations=fast, epilogues=False)
-        return replace(found, pre=spec.backward, empties=spec.backward)
+    if spec.op.own_kind:  # It has its own backward pass, and keeps several tensors for it.
+        keeps = spec.backward and spec.op.family != "grouped_mm"
+        return replace(
+            found,
+            batches=found.batches or spec.op.grouped,
+            sums=False,
+            pre=keeps,
+            numbers=spec.op.kind == "loss",
+            approximations=v.approximates or bool(epilogue and epilogue.gradients_approximate),
+            empties=keeps,
+            epilogues=False,
+        )
     return found

@@ -36,13 +36,23 @@ def check(
 ) -> None:
     """Raises WrongResult unless all that `ours` returns is right. It is called like `step`."""
     got, torchs = partial(ours, tensors), partial(step, reference(job), tensors)
-    if job.spec.op.kind == "loss":
+    if job.spec.op.own_kind:
         found = _alike(got(grad), torchs(grad))
-        exact, sizes = exact_loss(job, tensors, grad)
+        exact, sizes = (_exact if job.spec.op.grouped else exact_loss)(job, tensors, grad)
         for name in found[0]:
             _compare(name, found[0][name].double(), found[1][name], exact[name], sizes[name])
     else:
         _check_sample(job, lambda grad: _alike(got(grad), torchs(grad)), tensors, grad)
+
+
+def _exact(job: Job, tensors: Tensors, grad: Tensor | None) -> tuple[Tensors, Tensors]:
+    """The whole of each result in float64, and then the same from the inputs' sizes."""
+
+    def run(change: Callable[[Tensor], Tensor]) -> Tensors:
+        changed = {name: change(x) if x.is_floating_point() else x for name, x in tensors.items()}
+        return step(reference(job), changed, None if grad is None else change(grad))
+
+    return run(Tensor.double), run(lambda x: x.double().abs_())
 
 
 def _alike(got: Tensors, torchs: Tensors) -> tuple[Tensors, Tensors]:
@@ -125,7 +135,9 @@ def _compare(name: str, ours: Tensor, torchs: Tensor, exact: Tensor, size: Tenso
     if wrong.any():
         excess = ((ours - exact).abs() - bound).nan_to_num(nan=torch.inf)
         worst = torch.where(wrong, excess, -1).argmax()
-        got, expected, allowed = (each.flatten()[worst].item() for each in (ours, exact, bound))
+        got, expected, allowed = (
+            x.expand_as(ours).flatten()[worst].item() for x in (ours, exact, bound)
+        )
         raise WrongResult(
             f"{_title(name)} is off at {int(wrong.sum())} of {wrong.numel()} elements checked; "
             f"the worst is {got:.7g} where float64 gives {expected:.7g} +- {allowed:.2g}"

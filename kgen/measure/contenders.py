@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kgen.cases.jobs import Job, Target
 from kgen.measure.inputs import Tensors, scalars
-from kgen.measure.reference import Function, reference
+from kgen.measure.reference import Function, baseline
 
 RESULT = "the result"  # No argument can have this name.
 
@@ -39,7 +39,7 @@ def contender(job: Job, which: Target | str) -> Function:
         function, numbers = which.function(load_module(which.path)), scalars(job)
         return lambda tensors: function(**tensors, **numbers)
     if which == "torch":
-        return reference(job)
+        return baseline(job)
     if which == "cublaslt":
         return _fused_activation(job)
     # Every reference is the same code object, and dynamo stops recompiling one after a few.
@@ -51,7 +51,7 @@ def contender(job: Job, which: Target | str) -> Function:
         "coordinate_descent_tuning": tuned,
         "autotune_local_cache": False,  # It would keep what a worker timed on a crowded GPU.
     }
-    return torch.compile(reference(job), fullgraph=True, dynamic=False, options=options)
+    return torch.compile(baseline(job), fullgraph=True, dynamic=False, options=options)
 
 
 def step(function: Function, tensors: Tensors, grad: Tensor | None) -> Tensors:
@@ -59,7 +59,9 @@ def step(function: Function, tensors: Tensors, grad: Tensor | None) -> Tensors:
     if grad is None:
         return {RESULT: function(tensors)}
     # New leaves, since autograd ties a leaf to the stream that first used it.
-    leaves = {name: x.detach().requires_grad_() for name, x in tensors.items() if x.is_floating_point()}
+    leaves = {
+        name: x.detach().requires_grad_() for name, x in tensors.items() if x.is_floating_point()
+    }
     result = function(tensors | leaves)
     grads = torch.autograd.grad(result, list(leaves.values()), grad, materialize_grads=True)
     return {RESULT: result.detach(), **dict(zip(leaves, grads, strict=True))}

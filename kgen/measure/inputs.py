@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from kgen.cases.jobs import Job
+from kgen.measure.groups import draw_choices, draw_offsets
+from kgen.spec.ops import INDICES
 from kgen.spec.variant import DTYPES
 
 Tensors = dict[str, Tensor]  # By the names that the public function gives them.
@@ -20,26 +22,33 @@ MAX_SETS = 64
 @dataclass(frozen=True)
 class Operand:
     name: str
-    axes: str  # A letter for each dimension: b, m, n, k, or 1 where it broadcasts.
+    axes: str  # A letter for each dimension: b, m, n, k, t (top), w (2n), or 1 to broadcast.
     transposed: bool = False
-    picks: str | None = None  # For a tensor of indices, the axis that they lie along.
 
 
 def result_axes(job: Job) -> str:
+    if job.spec.op.grouped:
+        return "mk" if job.spec.op.gated else "mn"
     return job.spec.op.result.replace("*", "M").lower()
 
 
 def operands(job: Job) -> list[Operand]:
     op, epilogue, layout = job.spec.op, job.spec.epilogue, job.case.layout or "NN"
+    if op.family == "experts":
+        axes = "mk", "bwk", "bkn", "mt", "mt"
+        return [Operand(*each) for each in zip(op.operands, axes, strict=True)]
+    if op.grouped:
+        mat_b = Operand("mat_b", "bkn", layout[1] == "T")
+        return [Operand("mat_a", "mk", layout[0] == "T"), mat_b, Operand("offs", "b")]
     batch = "b" if op.batched else ""
     forms = {"row": "m1", "column": "n", "full": result_axes(job)}
-    first, *seconds = op.operands
+    first, *seconds = (name for name in op.operands if name not in INDICES)
     found = [Operand(first, batch + ("mk" if op.product else "mn"), layout[0] == "T")]
     if op.weighted:
         found += [Operand(name, "nk", layout[1] == "N") for name in seconds]
     else:
         found += [Operand(name, batch + "kn", layout[1] == "T") for name in seconds]
-    found += [Operand(name, "m", picks="n") for name, _ in op.indices]
+    found += [Operand(name, "m") for name in op.operands if name in INDICES]
     if op.bias and job.case.bias in forms:
         found.append(Operand(op.bias, forms[job.case.bias]))
     if epilogue and not op.gated:
@@ -57,6 +66,7 @@ def scalars(job: Job) -> dict[str, float]:
 def shape_of(job: Job, axes: str) -> list[int]:
     case = job.case
     sizes = {"b": case.batch, "m": case.m, "n": case.n, "k": case.k}
+    sizes |= {"t": case.top, "w": 2 * case.n}
     return [sizes.get(axis) or 1 for axis in axes]
 
 
@@ -75,8 +85,9 @@ def moved_bytes(job: Job) -> int:
 
 
 def flops(job: Job) -> int:
-    products = (len(job.spec.op.operands) - 1) * (3 if job.backward else 1)
-    return 2 * prod(shape_of(job, "bmnk")) * products
+    op = job.spec.op
+    products = (op.product + op.gated + (op.family == "experts")) * (3 if job.backward else 1)
+    return 2 * prod(shape_of(job, "tmnk" if op.grouped else "bmnk")) * products
 
 
 def make_inputs(job: Job, seed: int | None = 0) -> Tensors:
@@ -102,12 +113,22 @@ def _make(job: Job, operand: Operand, seed: int | None) -> Tensor:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     # Not torch's own generator, which a failed capture leaves unusable.
     generator = torch.Generator(device).manual_seed(zlib.crc32(operand.name.encode(), seed or 0))
-    if operand.picks:
-        return torch.randint(*shape_of(job, operand.picks), shape, generator=generator, device=device)
+    if operand.name in INDICES:
+        return _make_indices(job, operand.name, generator)
     tensor = torch.empty(shape, dtype=dtype_of(job), device=device)
     if seed is not None:
         # A product near 1 stays in fp16's range, and hides neither a bias nor an activation.
-        is_second_factor = {"k", "n"} <= set(operand.axes)
-        std = (job.case.k or 1) ** -0.5 if is_second_factor else 1
-        tensor.normal_(std=std, generator=generator)
+        is_second_factor = {"k", "n"} <= set(operand.axes.replace("w", "n"))
+        depth = job.case.n if operand.name == "down_weight" else job.case.k or 1
+        tensor.normal_(std=depth**-0.5 if is_second_factor else 1, generator=generator)
+        tensor = tensor.softmax(1) if operand.name == "top_k_weights" else tensor
     return tensor.mT if operand.transposed else tensor
+
+
+def _make_indices(job: Job, name: str, generator: torch.Generator) -> Tensor:
+    groups, rows, n, top = shape_of(job, "bmnt")
+    if name == "target":
+        return torch.randint(n, (rows,), generator=generator, device=generator.device)
+    if name == "offs":
+        return draw_offsets(rows, groups, generator)
+    return draw_choices(rows, groups, top, generator)

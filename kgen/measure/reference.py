@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kgen.cases.jobs import Job
 from kgen.codegen.render import render_meaning
+from kgen.measure import groups
 from kgen.measure.inputs import Tensors, scalars
 from kgen.spec.variant import Spec
 
@@ -18,6 +19,14 @@ Function = Callable[[Tensors], Tensor]
 def reference(job: Job) -> Function:
     function, numbers = meaning(job.spec), scalars(job)
     return lambda tensors: function(**tensors, **numbers)
+
+
+def baseline(job: Job) -> Function:
+    """What is timed as torch. A grouped op's meaning is a loop that nobody would run."""
+    if not job.spec.op.grouped:
+        return reference(job)
+    function = groups.by_torch(job.spec)
+    return lambda tensors: function(**tensors)
 
 
 @cache

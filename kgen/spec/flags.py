@@ -110,6 +110,8 @@ def make_spec(
         check_module_name(name)
     if activation is not None:
         activation = _choose("--activation", activation, ACTIVATIONS)
+    if chosen.gated and activation == "silu":  # The gate's own.
+        activation = None
     spec = Spec(
         chosen,
         bias=_choose_bias(chosen, bias),

@@ -17,8 +17,9 @@ def parameters(spec: Spec) -> list[Parameter]:
     op = spec.op
     found = [Parameter(name, "Tensor", shape=_shape(axes)) for name, axes in op.tensors]
     if op.own_kind:
-        found += [Parameter(name, "Tensor", shape=_shape(axes)) for name, axes in op.indices]
-        found += [Parameter(*each[:3], each.axes and _shape(each.axes), True) for each in op.options]
+        found += [
+            Parameter(*each[:3], each.axes and _shape(each.axes), True) for each in op.options
+        ]
         return found + _input_parameters(spec)
     if op.bias and op.weighted:
         found.append(Parameter(op.bias, "Tensor | None", "None", "(N,)"))
@@ -55,7 +56,7 @@ def passed(found: list[Parameter]) -> list[str]:
 
 def required(spec: Spec) -> list[Parameter]:
     """What a first call passes."""
-    return [p for p in parameters(spec) if p.shape or p.default is None]
+    return [p for p in parameters(spec) if p.default is None or (p.shape and not p.keyword_only)]
 
 
 def shapes(spec: Spec) -> dict[str, str]:
@@ -74,7 +75,7 @@ def formula(spec: Spec) -> str:
     if op.own_kind and spec.expression:
         return f"{op.equals}, with each logit x replaced by {spec.expression},"
     if op.expression or op.own_kind:
-        return op.equals
+        return op.equals.replace("silu", spec.activation or "silu")
     if not op.product:
         return str(spec.expression)
     x = f"{op.operands[0]} @ {op.operands[1]}"
@@ -110,7 +111,8 @@ def exports(spec: Spec) -> list[str]:
 
 
 def _shape(axes: str) -> str:
-    return f"({', '.join(axes).replace('*', '...')}{',' * (len(axes) == 1 and axes != '*')})"
+    names = ", ".join(axes.split() if " " in axes else axes).replace("*", "...")
+    return f"({names},)" if len(names) == 1 else f"({names})"
 
 
 def _input_parameters(spec: Spec) -> list[Parameter]:

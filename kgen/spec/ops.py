@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+INDICES = ("target", "offs", "top_k_index")  # The arguments that hold integers.
+
 
 class Operand(NamedTuple):
     name: str  # The public function's.
-    axes: str  # B, M, N and K, or * for any leading dimensions.
+    axes: str  # B, M, N and K, or * for any leading dimensions. Longer names have spaces between.
 
 
 class Option(NamedTuple):
@@ -30,7 +32,6 @@ class Op:
     inputs: tuple[str, ...] = ()  # and its inputs, as NAME:FORM.
     # An op that is more than one product with an epilogue has a kind and a signature of its own.
     own_kind: str | None = None
-    indices: tuple[Operand, ...] = ()  # Tensors of integers, which follow the others.
     options: tuple[Option, ...] = ()
     flags: tuple[str, ...] = ()  # Those of `kgen emit` that it takes, beyond every op's.
 
@@ -40,7 +41,11 @@ class Op:
 
     @property
     def product(self) -> bool:
-        return "K" in self.tensors[0].axes
+        return "K" in self.tensors[0].axes or self.grouped
+
+    @property
+    def grouped(self) -> bool:
+        return self.own_kind == "grouped"
 
     @property
     def kind(self) -> str:
@@ -63,7 +68,7 @@ class Op:
     @property
     def weighted(self) -> bool:
         """Its second operand is (N, K), as nn.Linear's weight is."""
-        return self.tensors[-1].axes == "NK"
+        return any(operand.axes == "NK" for operand in self.tensors)
 
     @property
     def scaled(self) -> bool:
@@ -73,11 +78,11 @@ class Op:
     @property
     def gated(self) -> bool:
         """Its epilogue reads the result of a first product."""
-        return len(self.tensors) > 2
+        return "gate:full" in self.inputs
 
     @property
     def layout(self) -> str:
-        return "NT" if self.weighted else "NN"
+        return "NT" if self.weighted or self.gated else "NN"
 
 
 def _tensors(**axes: str) -> tuple[Operand, ...]:
@@ -117,11 +122,10 @@ OPS = {
             "linear_cross_entropy",
             "loss",
             "F.cross_entropy(F.linear(input, linear_weight, linear_bias).float(), target)",
-            _tensors(input="*K", linear_weight="NK"),
+            _tensors(input="*K", linear_weight="NK", target="*"),
             "",
             bias="linear_bias",
             own_kind="loss",
-            indices=_tensors(target="*"),
             options=(
                 Option("linear_bias", "Tensor | None", "None", "N"),
                 Option("reduction", "str", '"mean"'),
@@ -130,6 +134,35 @@ OPS = {
                 Option("max_scratch", "int", "2**30"),
             ),
             flags=("--epilogue", "--input"),
+        ),
+        Op(
+            "grouped_mm",
+            "grouped_mm",
+            "F.grouped_mm(mat_a, mat_b, offs=offs)",
+            _tensors(mat_a="TK", mat_b="GKN"),
+            "TN",
+            own_kind="grouped",
+            options=(
+                Option("offs", "Tensor", axes="G"),
+                Option("out_dtype", "torch.dtype | None", "None"),
+            ),
+        ),
+        Op(
+            "experts",
+            "experts",
+            "The weighted sum of each token's experts, down(silu(gate(x)) * up(x)),",
+            _tensors(
+                input="TH",
+                gate_up_weight="G 2I H",
+                down_weight="GHI",
+                top_k_index="T top",
+                top_k_weights="T top",
+            ),
+            "TH",
+            expression="silu(gate) * x",
+            inputs=("gate:full",),
+            own_kind="grouped",
+            flags=("--activation",),
         ),
         Op(
             "mul_relu",

@@ -17,7 +17,7 @@ def why_not_aten(spec: Spec) -> str | None:
 def misfit(spec: Spec, entry: Entry) -> str | None:
     """Why a module cannot hold an entry, as after its header's command was changed."""
     product, schedule = entry.product, entry.schedule
-    if not spec.op.product or spec.op.batched != bool(product.batch):
+    if not spec.op.product or (spec.op.batched or spec.op.grouped) != bool(product.batch):
         return f"it was not tuned for {spec.op.name}"
     if spec.dtype != "any" and (spec.dtype == "fp32") == (product.math == "half"):
         return f"it was not tuned for {spec.dtype}"

@@ -56,10 +56,12 @@ class Spec:
         """A tile's end may read a value for each of its own."""
         inputs = self.epilogue.inputs if self.epilogue else ()
         reads = self.bias or any(item.form == "full" for item in inputs)
-        return bool(reads) and not self.op.own_kind
+        return bool(reads) and self.op.kind != "loss"
 
     @cached_property
     def epilogue(self) -> Epilogue | None:
+        if self.activation and self.op.gated:
+            return derive_epilogue(f"{self.activation}(gate) * x", self.op.inputs)
         if self.activation:
             return derive_epilogue(f"{self.activation}(x)", ())
         expression = self.op.expression or self.expression

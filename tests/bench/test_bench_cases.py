@@ -33,7 +33,7 @@ def test_a_shape_has_two_three_or_four_sizes():
 
 
 @pytest.mark.parametrize(
-    "text", ["8", "1,2,3,4,5", "0,8,8", "-1,8,8", "8,,8", "1-9,8,8", "8,8," + "9" * 5000]
+    "text", ["8", "1,2,3,4,5,6", "0,8,8", "-1,8,8", "8,,8", "1-9,8,8", "8,8," + "9" * 5000]
 )
 def test_a_bad_shape_is_refused(text):
     with pytest.raises(UsageError, match="--shape"):

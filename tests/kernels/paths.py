@@ -21,6 +21,7 @@ FP32_PATHS = ["pointer", "pointer split", "planes", "planes split"]
 # Forced paths use this tile on this many SMs, so that a small product takes several waves.
 SMALL_TILE = {"m": 64, "n": 64, "k": 32, "warps": 4, "stages": 3, "per_sm": 1, "swap": False}
 FEW_SMS = 4
+GROUP_TILES = 6
 
 
 class Launch(NamedTuple):
@@ -115,6 +116,15 @@ def pinned(module, tile, slices=1):
     with _choosing(module, choose), launches(module) as launched:
         yield
     assert {launch.by_tma for launch in products_among(launched)} == {tile.tma}
+
+
+@contextmanager
+def pinned_groups(module, number):
+    """Runs every grouped product with one tile of the module's table."""
+    assert len(module._GROUP_TILES) == GROUP_TILES, "a tile would go untested"
+    tiles = module._GROUP_TILES[number : number + 1]
+    with _choosing(module, lambda problem, _: next(problem.schedules(tiles))):
+        yield
 
 
 @contextmanager

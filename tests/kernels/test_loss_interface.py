@@ -43,7 +43,12 @@ def ordered():
         ("input", lambda x: None, TypeError, "input must be a dense Tensor"),
         ("linear_weight", lambda x: x[:0], RuntimeError, "N > 0"),
         ("linear_weight", lambda x: x[None], RuntimeError, r"\(N, K\)"),
-        ("linear_weight", lambda x: x.float(), RuntimeError, "linear_weight must be torch.bfloat16"),
+        (
+            "linear_weight",
+            lambda x: x.float(),
+            RuntimeError,
+            "linear_weight must be torch.bfloat16",
+        ),
         ("linear_bias", lambda x: x[1:], RuntimeError, r"linear_bias must be \(70,\), got \(69,\)"),
         ("target", lambda x: x[:, None], RuntimeError, r"target must be \(24,\), got \(24, 1\)"),
         ("target", lambda x: x.float(), RuntimeError, "target must be torch.int64"),
@@ -78,7 +83,9 @@ def test_what_is_not_built_is_refused(kgen, flags, message):
 
 @pytest.mark.slow
 def test_a_scalar_may_have_a_name_that_the_module_uses():
-    command = f'{LOSS} --name f --epilogue "x / window + rows" --input window:scalar --input rows:scalar'
+    command = (
+        f'{LOSS} --name f --epilogue "x / window + rows" --input window:scalar --input rows:scalar'
+    )
 
     def loss(t, **arguments):
         return loss_of(command)(**arguments, window=t, rows=0)
@@ -229,7 +236,7 @@ def test_chunks_add_up_on_each_path_of_the_gradients(path, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_a_gpu_without_tma(dtype):
     inputs, module = loss_inputs(dtype=dtype), load(ANY_DTYPE)
-    with pretending(module, arch="sm_80", sms=FEW_SMS), launches(module) as launched:
+    with pretending(module, arch="plain", sms=FEW_SMS), launches(module) as launched:
         assert_right(loss_of(ANY_DTYPE), inputs, max_scratch=scratch_for(32, inputs))
     assert not any(launch.by_tma for launch in launched)
 

@@ -1,0 +1,81 @@
+"""`kgen bench` on the loss and on groups: their inputs, their baselines and their check."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from kgen.measure import loss
+from kgen.measure.accuracy import WrongResult, check
+from kgen.measure.contenders import RESULT, contender, step
+from kgen.measure.inputs import flops, make_grad, make_inputs
+from kgen.measure.reference import reference
+
+CASES = [
+    ("linear_cross_entropy", "24,72,16", 2 * 24 * 72 * 16),
+    ("grouped_mm", "3,64,24,16", 2 * 64 * 24 * 16),
+    ("experts", "4,24,8,16,2", 6 * 24 * 2 * 8 * 16),
+]
+
+
+@pytest.mark.parametrize("command, shape, count", CASES)
+def test_torchs_own_passes_and_a_fault_in_any_result_fails(
+    job_of, monkeypatch, command, shape, count
+):
+    monkeypatch.setattr(loss, "LOGITS_AT_ONCE", 10 * 72)
+    job = job_of(command, shape, backward=True)
+    tensors, grad, right = make_inputs(job), make_grad(job), partial(step, reference(job))
+    check(job, right, tensors, grad)
+    assert flops(job) == 3 * count
+
+    def faulty(name, tensors, grad):
+        found = {key: value.clone() for key, value in right(tensors, grad).items()}
+        found[name][(-1,) * found[name].dim()] += found[name].abs().max() / 4
+        return found
+
+    for name in right(tensors, grad):
+        with pytest.raises(WrongResult, match=f"{name} is off at 1 of"):
+            check(job, partial(faulty, name), tensors, grad)
+
+
+@pytest.mark.parametrize("command, shape", [case[:2] for case in CASES[1:]])
+def test_the_baseline_that_is_timed_computes_the_same(job_of, command, shape):
+    job = job_of(command, shape)
+    tensors = make_inputs(job)
+    found, wanted = contender(job, "torch")(tensors), reference(job)(tensors)
+    torch.testing.assert_close(found, wanted, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.slow
+def test_transformers_layer_is_given_the_jobs_tensors(job_of):
+    from experts import their_layer
+
+    job = job_of("experts", "4,24,8,16,2", backward=True)
+    inputs = make_inputs(job), make_grad(job)
+    found, wanted = (step(f, *inputs) for f in (their_layer(job, compiled=False), reference(job)))
+    torch.testing.assert_close(found, wanted, atol=0.1, rtol=0.05)
+    assert found[RESULT].any()
+
+
+def test_routing_is_uneven_and_no_token_chooses_an_expert_twice(job_of):
+    index = make_inputs(job_of("experts", "32,4096,8,8,4"))["top_k_index"]
+    counts = index.flatten().bincount()
+    assert counts.max() > 3 * counts.min() and index.sort(1).values.diff(dim=1).all()
+    offs = make_inputs(job_of("grouped_mm", "32,4096,8,8"))["offs"]
+    assert offs[-1] == 4096 and offs.diff().max() > 3 * offs.diff().min() >= 0
+
+
+@pytest.mark.slow
+def test_the_command_gives_each_case_to_the_module_that_fits_it(kgen, fake_gpu):
+    for command, _, _ in CASES:
+        kgen(f"emit {command} --no-shim -o .")
+    Path("cases.csv").write_text(
+        "groups,m,n,k,top\n,24,72,16,\n3,64,24,16,\n4,24,8,16,2\n2,8,8,8,3\n"
+    )
+    files = " ".join(f"{command}_bf16.py" for command, _, _ in CASES)
+    printed = kgen(f"bench {files} --cases cases.csv --json out.json")
+    assert "cannot choose 3 of 2 experts" in printed
+    cases = json.loads(Path("out.json").read_text())["cases"]
+    assert [(case["op"], case["error"]) for case in cases] == [(name, None) for name, _, _ in CASES]
