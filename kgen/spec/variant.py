@@ -56,7 +56,7 @@ class Spec:
         """A tile's end may read a value for each of its own."""
         inputs = self.epilogue.inputs if self.epilogue else ()
         reads = self.bias or any(item.form == "full" for item in inputs)
-        return bool(reads) and self.op.kind != "loss"
+        return bool(reads) and not self.op.own_kind
 
     @cached_property
     def epilogue(self) -> Epilogue | None:
