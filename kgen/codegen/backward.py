@@ -147,7 +147,7 @@ class Backward:
     def needs_to_save(self) -> list[str]:
         """The `needs_` variables that `_save` reads, with `_` for the rest; or none at all."""
         read = [name for saved in self.saved for name in saved.readers]
-        read += ["a", "b"] * self.v.spec.op.product
+        read += self.v.trained * self.v.spec.op.product
         return [f"needs_{name}" if name in read else "_" for name in self.tensors] if read else []
 
     @property

@@ -8,7 +8,9 @@ from kgen.spec.variant import Spec
 class Format(NamedTuple):
     folder: str  # With its kernels, its planning, and its step of `_plan`.
     k_loop: str  # The Triton function that sums a tile,
-    operands: list[str]  # and the matrices that it reads.
+    operands: list[str]  # the matrices that it reads,
+    constants: tuple[str, ...] = ()  # and its constants besides TILE.
+    wide: "Format | None" = None  # For a narrow weight: what multiplies it once it is widened.
 
 
 HALF = Format("formats/half", "_multiply", ["left", "right", "narrow"])
@@ -19,4 +21,10 @@ FORMATS = {"bf16": HALF, "fp16": HALF, "fp32": FLOAT32, "any": FLOAT32}
 
 
 def format_of(spec: Spec) -> Format:
-    return FORMATS[spec.dtype]
+    wide = FORMATS[spec.dtype]
+    if spec.weights is None:
+        return wide
+    if spec.dtype == "fp32":  # Only half precision is widened in registers.
+        return wide._replace(folder="formats/narrow", wide=wide)
+    operands = [*wide.operands, "scale"]
+    return Format("formats/narrow", "_multiply_narrow", operands, ("SCALES",), wide)

@@ -17,6 +17,7 @@ class Holdings:
     invariance: bool = True
     empties: bool = True  # An op has several results, of which some may be unwanted.
     epilogues: bool = True
+    plain_tiles: bool = True  # Tiles and blocks of matrices whose sizes the host knows.
 
 
 def holdings(back: Backward) -> Holdings:
@@ -45,5 +46,6 @@ def holdings(back: Backward) -> Holdings:
             approximations=v.approximates or bool(epilogue and epilogue.gradients_approximate),
             empties=keeps,
             epilogues=False,
+            plain_tiles=not spec.op.grouped,
         )
     return found

@@ -104,6 +104,7 @@ def _render(template: str, spec: Spec, sides: dict[str, Side] | None = None, **e
         "spec": spec,
         "op": spec.op,
         "epilogue": spec.epilogue,
+        "weights": spec.weights,
         "v": back.v,
         "back": back,
         "holds": holdings(back),

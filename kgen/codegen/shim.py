@@ -37,7 +37,7 @@ def _flags(back: Backward) -> str:
     spec, op = back.v.spec, back.v.spec.op
     half = spec.dtype != "fp32"
     applies = {
-        "layout": op.product and not (op.grouped and op.gated),
+        "layout": op.product and not (op.grouped and op.gated) and not spec.weights,
         "dtype": spec.dtype == "any",
         "bias": spec.bias == "any",
         "out_dtype": half and op.product and not op.gated and op.kind != "loss",

@@ -51,7 +51,14 @@ class Variables:
 
     @property
     def operands(self) -> list[str]:
+        if self.spec.weights:
+            return ["a", "b", "scale"]
         return ["a", "b"] if self.spec.op.product else ["x"]
+
+    @property
+    def trained(self) -> list[str]:
+        """The operands that get a gradient."""
+        return ["a"] if self.spec.weights else self.operands
 
     @property
     def reads(self) -> list[str]:
@@ -117,6 +124,7 @@ class Variables:
         }
         return (
             dict.fromkeys(self.operands, "Tensor")
+            | dict.fromkeys(self.operands[2:], "Tensor?")  # Without a scale, b is wide.
             | dict.fromkeys(self.reads, "Tensor?" if self.spec.op.product else "Tensor")
             | dict.fromkeys(self.numbers, "float")
             | {name: kind for name, (kind, present) in options.items() if present}
@@ -149,6 +157,8 @@ class Variables:
         """The axes of the forward op's tensors and results, for DTensor."""
         operands = [operand.axes for operand in self.spec.op.tensors[: len(self.operands)]]
         result = self.spec.op.result
+        if self.spec.weights:  # A shard of N or of K could cut a block of scales in two.
+            operands, result = ["*_", "__", "__"], "*_"
         return equation(operands + [result] * len(self.reads), [result] * len(self.writes))
 
     @property
@@ -158,7 +168,7 @@ class Variables:
 
     def owners(self, keys: list[str]) -> list[str]:
         """The op's tensors whose gradients need those of these names in the expression."""
-        makers_of_x = self.operands + ["bias"] * bool(self.spec.bias)
+        makers_of_x = self.trained + ["bias"] * bool(self.spec.bias)
         groups = (makers_of_x if key == "x" else [self.sides[key].name] for key in keys)
         return [name for group in groups for name in group]
 

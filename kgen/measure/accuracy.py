@@ -15,6 +15,7 @@ from kgen.cases.jobs import Job
 from kgen.measure.contenders import RESULT, step
 from kgen.measure.inputs import Tensors, operands, result_axes, shape_of
 from kgen.measure.loss import exact_loss
+from kgen.measure.narrow import only_wide
 from kgen.measure.reference import reference
 from kgen.measure.switches import near_switch
 
@@ -75,7 +76,8 @@ def _check_sample(
     axes = {each.name: each.axes for each in operands(job)} | {RESULT: result_axes(job)}
 
     def widened(sample: Sample) -> Tensors:
-        return {name: _take(t, axes[name], sample).double() for name, t in tensors.items()}
+        wide = only_wide(tensors)
+        return {name: _take(t, axes[name], sample).double() for name, t in wide.items()}
 
     unsure = [near_switch(job, widened(sample)) for sample in samples]
     if grad is not None and job.spec.epilogue:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kgen.cases.jobs import Job, Target
 from kgen.measure.inputs import Tensors, scalars
+from kgen.measure.narrow import as_arguments, frozen
 from kgen.measure.reference import Function, baseline
 
 RESULT = "the result"  # No argument can have this name.
@@ -37,7 +38,7 @@ def contender(job: Job, which: Target | str) -> Function:
     """A module's public function, or one of `jobs.BASELINES`."""
     if isinstance(which, Target):
         function, numbers = which.function(load_module(which.path)), scalars(job)
-        return lambda tensors: function(**tensors, **numbers)
+        return lambda tensors: function(**as_arguments(tensors), **numbers)
     if which == "torch":
         return baseline(job)
     if which == "cublaslt":
@@ -60,7 +61,9 @@ def step(function: Function, tensors: Tensors, grad: Tensor | None) -> Tensors:
         return {RESULT: function(tensors)}
     # New leaves, since autograd ties a leaf to the stream that first used it.
     leaves = {
-        name: x.detach().requires_grad_() for name, x in tensors.items() if x.is_floating_point()
+        name: x.detach().requires_grad_()
+        for name, x in tensors.items()
+        if x.is_floating_point() and name not in frozen(tensors)
     }
     result = function(tensors | leaves)
     grads = torch.autograd.grad(result, list(leaves.values()), grad, materialize_grads=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kgen.cases.jobs import Job
 from kgen.measure.groups import draw_choices, draw_offsets
+from kgen.measure.narrow import narrowed
 from kgen.spec.ops import INDICES
 from kgen.spec.variant import DTYPES
 
@@ -75,7 +76,9 @@ def dtype_of(job: Job) -> torch.dtype:
 
 
 def input_bytes(job: Job) -> int:
-    return sum(prod(shape_of(job, each.axes)) for each in operands(job)) * dtype_of(job).itemsize
+    sizes = {each.name: dtype_of(job).itemsize * 8 for each in operands(job)}
+    sizes |= {"weight": job.spec.weights.bits} if job.spec.weights else {}
+    return sum(prod(shape_of(job, each.axes)) * sizes[each.name] for each in operands(job)) // 8
 
 
 def moved_bytes(job: Job) -> int:
@@ -86,13 +89,18 @@ def moved_bytes(job: Job) -> int:
 
 def flops(job: Job) -> int:
     op = job.spec.op
-    products = (op.product + op.gated + (op.family == "experts")) * (3 if job.backward else 1)
+    products = op.product + op.gated + (op.family == "experts")
+    products *= (2 if job.spec.weights else 3) if job.backward else 1
     return 2 * prod(shape_of(job, "tmnk" if op.grouped else "bmnk")) * products
 
 
 def make_inputs(job: Job, seed: int | None = 0) -> Tensors:
     """Random normal, or uninitialised for a seed of None."""
-    return {each.name: _make(job, each, seed) for each in operands(job)}
+    tensors = {each.name: _make(job, each, seed) for each in operands(job)}
+    if job.spec.weights:
+        generator = torch.Generator(tensors["weight"].device).manual_seed(seed or 0)
+        tensors |= narrowed(job.spec.weights, tensors["weight"], generator)
+    return tensors
 
 
 def make_grad(job: Job, seed: int | None = 0) -> Tensor | None:

@@ -11,14 +11,15 @@ from kgen.cases.jobs import Job
 from kgen.codegen.render import render_meaning
 from kgen.measure import groups
 from kgen.measure.inputs import Tensors, scalars
+from kgen.measure.narrow import only_wide
 from kgen.spec.variant import Spec
 
 Function = Callable[[Tensors], Tensor]
 
 
 def reference(job: Job) -> Function:
-    function, numbers = meaning(job.spec), scalars(job)
-    return lambda tensors: function(**tensors, **numbers)
+    function, numbers = meaning(job.spec.widened), scalars(job)
+    return lambda tensors: function(**only_wide(tensors), **numbers)
 
 
 def baseline(job: Job) -> Function:

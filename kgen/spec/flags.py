@@ -12,6 +12,7 @@ from kgen.errors import UsageError
 from kgen.spec.names import check_module_name, check_public_names
 from kgen.spec.ops import OPS, Op
 from kgen.spec.variant import ACTIVATIONS, BIAS_SHAPES, DTYPES, Spec
+from kgen.spec.weights import WEIGHTS
 
 BIAS_ALIASES = {"mx1": "row", "1xn": "column", "mxn": "full"}
 _TORCH_DTYPES = {name: dtype for dtype, name in DTYPES.items()} | {"half": "fp16", "float": "fp32"}
@@ -33,6 +34,11 @@ SPEC_PARAMETERS: list[click.Parameter] = [
         help="bf16 (default), fp16, fp32, or any for all three.",
     ),
     click.Option(["--activation"], metavar="NAME", help=f"One of {', '.join(ACTIVATIONS)}."),
+    click.Option(
+        ["--weights"],
+        metavar="KIND",
+        help=f"For linear: a narrow weight with scales. One of {', '.join(WEIGHTS)}.",
+    ),
     click.Option(["--backward/--no-backward"], default=True, help="Include autograd (default)."),
     click.Option(
         ["--batch-invariant"],
@@ -76,6 +82,7 @@ def accepted_flags(op: Op) -> list[str]:
         "--batch-invariant": op.product,
         "--epilogue": open_epilogue,
         "--input": open_epilogue,
+        "--weights": op.name == "linear",
     }
     return [flag for flag, makes_sense in accepted.items() if makes_sense]
 
@@ -94,6 +101,7 @@ def make_spec(
     cpu: str | None = None,
     shared: bool = False,
     shim: bool = True,
+    weights: str | None = None,
 ) -> Spec:
     """Validates the flags. Every spelling of one variant gives the same Spec."""
     chosen = OPS[_choose("OP", op, OPS)]
@@ -104,6 +112,7 @@ def make_spec(
         "--epilogue": expression is not None,
         "--input": bool(inputs),
         "--name": name is not None,
+        "--weights": weights is not None,
     }
     _check_combination(chosen, [flag for flag, is_given in given.items() if is_given])
     if name is not None:
@@ -113,7 +122,7 @@ def make_spec(
     if chosen.gated and activation == "silu":  # The gate's own.
         activation = None
     spec = Spec(
-        chosen,
+        chosen if weights is None else replace(chosen, family="narrow"),
         bias=_choose_bias(chosen, bias),
         dtype=_choose("--dtype", dtype, [*DTYPES, "any"], DTYPE_ALIASES),
         activation=activation,
@@ -123,6 +132,7 @@ def make_spec(
         cpu=None if cpu is None else _choose("--cpu", cpu, ["torch"]),
         shared=shared,
         shim=shim,
+        weights=None if weights is None else WEIGHTS[_choose("--weights", weights, WEIGHTS)],
     )
     if expression is not None:
         epilogue = derive_epilogue(expression, tuple(inputs))
@@ -153,6 +163,8 @@ def canonical_command(spec: Spec) -> str:
     words = ["kgen emit", spec.op.name]
     if spec.op.scaled:
         words.append(f"--bias {spec.bias}")
+    if spec.weights:
+        words.append(f"--weights {spec.weights.name}")
     words.append(f"--dtype {spec.dtype}")
     if spec.activation:
         words.append(f"--activation {spec.activation}")
@@ -188,6 +200,11 @@ def _check_combination(op: Op, given: list[str]) -> None:
         raise UsageError(
             "--activation and --epilogue exclude each other. Call the activation in the "
             'expression, as in --epilogue "gelu(x) + skip".'
+        )
+    if "--weights" in given and "--batch-invariant" in given:
+        raise UsageError(
+            "--weights and --batch-invariant exclude each other: the number of rows decides "
+            "whether a weight is rounded before its product. Leave one out."
         )
     if "--epilogue" not in given and not (op.product or op.expression):
         raise UsageError(

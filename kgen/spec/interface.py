@@ -21,6 +21,9 @@ def parameters(spec: Spec) -> list[Parameter]:
             Parameter(*each[:3], each.axes and _shape(each.axes), True) for each in op.options
         ]
         return found + _input_parameters(spec)
+    if spec.weights:
+        found[1] = found[1]._replace(shape=spec.weights.shape)
+        found.append(Parameter("scale", "Tensor", shape=spec.weights.scales))
     if op.bias and op.weighted:
         found.append(Parameter(op.bias, "Tensor | None", "None", "(N,)"))
     elif op.bias and spec.bias:
@@ -79,7 +82,9 @@ def formula(spec: Spec) -> str:
     if not op.product:
         return str(spec.expression)
     x = f"{op.operands[0]} @ {op.operands[1]}"
-    if op.weighted:
+    if spec.weights:
+        x = "input @ (weight * scale).T + bias"
+    elif op.weighted:
         x = f"{x}.T + bias"
     elif op.scaled:
         x = f"beta * input + alpha * ({x})"
@@ -89,7 +94,7 @@ def formula(spec: Spec) -> str:
 
 
 def summary(spec: Spec) -> str:
-    if spec.epilogue or spec.op.own_kind:
+    if spec.epilogue or spec.op.own_kind or spec.weights:
         return f"{formula(spec).rstrip(',')}."
     return f"{formula(spec)}, as {spec.op.equals} computes it."
 
@@ -107,6 +112,7 @@ def exports_backward(spec: Spec) -> bool:
 def exports(spec: Spec) -> list[str]:
     names = ["PRODUCT_OPS" * spec.op.product, spec.layer, spec.function]
     names.append(f"{spec.function}_backward" * exports_backward(spec))
+    names.append("quantize" if spec.weights else None)
     return [name for name in names if name]
 
 

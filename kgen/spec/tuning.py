@@ -7,9 +7,12 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from kgen.spec.weights import WEIGHTS
+
 MAX_SIZE = 2**31
 BACKENDS = ("triton", "aten")
-MATHS = ("half", "tf32", "planes", "ieee")
+MATHS = ("half", "tf32", "planes", "ieee", *WEIGHTS)
+NARROW_STEP = 128  # The largest group of scales, which a step of K must hold whole.
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 # One side of a tile is cut into equal blocks, and the other into one or two.
 TILE_HEIGHTS = tuple(sorted(parts * rows for parts in (1, 3, 5, 7) for rows in BLOCK_SIZES))
@@ -78,13 +81,15 @@ class Tile:
         return self.m in BLOCK_SIZES and self.n in BLOCK_SIZES
 
     def suits(self, math: str) -> bool:
+        if math in WEIGHTS:
+            return self.is_one_block and self.swap and not self.persistent and self.k >= NARROW_STEP
         plain = self.is_one_block and not (self.persistent or self.swap)
         return math != "planes" or (plain and self.k == 32)
 
 
 def swaps_by_default(m: int, n: int, math: str) -> bool:
     """For a line without the word `swap`: wgmma takes rows by 64s."""
-    return m % 64 != 0 and n >= 64 and math != "planes"
+    return math in WEIGHTS or (m % 64 != 0 and n >= 64 and math != "planes")
 
 
 @dataclass(frozen=True)
@@ -135,7 +140,13 @@ class Entry:
             1 <= self.rows.start <= self.product.m < self.rows.stop <= MAX_SIZE + 1,
             f"m must be a range within 1-{MAX_SIZE} that holds timed_m",
         )
-        tiles = filter(None, (self.schedule.tile, self.schedule.tail))
+        tiles = list(filter(None, (self.schedule.tile, self.schedule.tail)))
+        if (math := self.product.math) in WEIGHTS:
+            _require(
+                len(tiles) == 1 and tiles[0].suits(math),
+                f"math={math} needs a tile with a k of 128 or 256, an m and n that are powers of "
+                "two, persistent=no and swap=yes, and no tail",
+            )
         _require(
             all(tile.suits(self.product.math) for tile in tiles),
             "math=planes needs a tile with a k of 32, an m and n that are powers of two, "

@@ -2,6 +2,7 @@
 
 from kgen.spec.tuning import Entry
 from kgen.spec.variant import Spec
+from kgen.spec.weights import WEIGHTS
 
 INVARIANT_FLOAT32_K = 32
 
@@ -9,6 +10,8 @@ INVARIANT_FLOAT32_K = 32
 def why_not_aten(spec: Spec) -> str | None:
     if spec.op.own_kind:
         return f"torch has no product that does what those of {spec.op.name} do"
+    if spec.weights:
+        return "torch has no product that reads a narrow weight"
     if spec.batch_invariant:
         return "torch's order of summation depends on M, which --batch-invariant forbids"
     return "torch has no product that fuses this module's epilogue" if spec.epilogue else None
@@ -19,7 +22,9 @@ def misfit(spec: Spec, entry: Entry) -> str | None:
     product, schedule = entry.product, entry.schedule
     if not spec.op.product or (spec.op.batched or spec.op.grouped) != bool(product.batch):
         return f"it was not tuned for {spec.op.name}"
-    if spec.dtype != "any" and (spec.dtype == "fp32") == (product.math == "half"):
+    if product.math in WEIGHTS and WEIGHTS[product.math] != spec.weights:
+        return f"it was tuned for --weights {product.math}"
+    if spec.dtype != "any" and (spec.dtype == "fp32") == (product.math in ("half", *WEIGHTS)):
         return f"it was not tuned for {spec.dtype}"
     if product.loads and not spec.loads_full:
         return "it was tuned for a module that reads a full bias or input"

@@ -1,11 +1,12 @@
 """One variant of a module. Its name, its header and its code all follow from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.epilogue import Epilogue, derive_epilogue
-from kgen.spec.ops import Op
+from kgen.spec.ops import OPS, Op
 from kgen.spec.tuning import Entry
+from kgen.spec.weights import Weights
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 BIAS_SHAPES = {"row": "(M, 1)", "column": "(N,)", "full": "(M, N)"}
@@ -27,25 +28,35 @@ class Spec:
     shared: bool = False
     shim: bool = True
     tuning: tuple[Entry, ...] = ()
+    weights: Weights | None = None
 
     @property
     def name(self) -> str:
         """The file's name, without `.py`."""
         bias = self.bias if self.op.scaled else None
-        parts = (self.op.name, bias, self.activation, self.dtype)
+        parts = (self._stem, bias, self.activation, self.dtype)
         return self.custom_name or "_".join(p for p in parts if p not in (None, "any"))
 
     @property
     def function(self) -> str:
-        return self.custom_name or "_".join(filter(None, (self.op.name, self.activation)))
+        return self.custom_name or "_".join(filter(None, (self._stem, self.activation)))
+
+    @property
+    def _stem(self) -> str:
+        return f"{self.op.name}_{self.weights.name}" if self.weights else self.op.name
 
     @property
     def layer(self) -> str | None:
         """The name of the nn.Module, for the op that has one."""
-        if self.op.family != "linear":
+        if self.op.name != "linear":
             return None
         name = "".join(word[:1].upper() + word[1:] for word in self.function.split("_"))
         return f"{name}Layer" if name == self.function else name
+
+    @property
+    def widened(self) -> "Spec":
+        """The same layer on a weight in the input's dtype."""
+        return replace(self, op=OPS[self.op.name], weights=None)
 
     @property
     def dtypes(self) -> tuple[str, ...]:

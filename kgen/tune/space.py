@@ -6,6 +6,7 @@ from itertools import chain, islice, product, zip_longest
 from math import gcd, log2
 
 from kgen.spec.tuning import BLOCK_SIZES, TILE_HEIGHTS, TILE_WIDTHS, Schedule, Tile
+from kgen.spec.weights import WEIGHTS
 from kgen.tune.trial import Task
 
 Shape = tuple[int, int, bool]  # A tile's m, n and swap.
@@ -56,7 +57,10 @@ def _shapes(task: Task) -> Iterator[Shape]:
         one_block = m in BLOCK_SIZES and n in BLOCK_SIZES
         if n < 32 or m >= max(2 * timed.m, 32) or n >= max(2 * timed.n, 48):
             continue
-        if one_block and not swap:
+        if timed.math in WEIGHTS:
+            if one_block and swap and n >= WGMMA_ROWS:
+                yield m, n, swap
+        elif one_block and not swap:
             yield m, n, swap
         elif height % WGMMA_ROWS == 0:
             maths = ("half", "tf32") if one_block else ("half",)
@@ -71,7 +75,7 @@ def _new_tiles(task: Task) -> Iterator[Tile]:
     # An fp32 product is offered no TMA where the copies for it would be too large.
     loadings = [(True, True), (True, False)] * any(tile.tma for tile in task.tiles)
     for (m, n, swap), warps, per_sm in product(_shapes(task), (1, 2, 4, 8), (1, 2, 4, 8)):
-        sums = m * n * (3 if timed.math == "planes" else 1)
+        sums = m * n * (3 if timed.math == "planes" else 2 if timed.math in WEIGHTS else 1)
         if sums // (32 * warps) not in SUMS_PER_THREAD or sums * per_sm > SUMS_PER_SM:
             continue
         if (m * n >= 64 * 64 or swap) and warps < 4:  # wgmma takes four warps.

@@ -75,7 +75,7 @@ class Task:
 
     def ranked(self, *groups: Sequence[Tile]) -> list[Schedule]:
         """The planner's ways to use each group of tiles, by its cost model and the best first."""
-        cost = load_module(self.job.target.path)._cost
+        cost = getattr(type(self.problem), "cost", load_module(self.job.target.path)._cost)
         found = [each for tiles in groups for each in self.problem.schedules(self._own(tiles))]
         schedules = []
         for each in sorted(found, key=lambda each: cost(self.problem, each)):
@@ -119,14 +119,24 @@ def find_tasks(job: Job) -> list[Task]:
         gpu = problem.gpu
         products.append(Product(gpu.arch, gpu.sms, *kind, *epilogue, batch=batch, m=m, n=n, k=k))
 
-    def note(problem: Any, tiles: Any = module._TILES, **options: Any) -> Any:
+    def note(problem: Any, tiles: Any = None, **options: Any) -> Any:
+        tiles = tiles or module._TILES
         planned = choose(problem, tiles, **options)
         offered = tuple(map(_stored_tile, tiles))
         tasks.append(Task(job, products.pop(), problem, offered, _stored(planned)))
         return planned
 
+    def note_narrow(problem: Any) -> Any:
+        product, planned = products.pop(), choose_narrow(problem)
+        if planned:  # Otherwise the weight is widened, and a plain product follows.
+            offered = tuple(map(_stored_tile, module._NARROW_TILES))
+            tasks.append(Task(job, product, problem, offered, _stored(planned)))
+        return planned
+
+    choose_narrow: Any = getattr(module, "_choose_narrow", None)
     with (
         mock.patch.multiple(module, _tuned_schedule=look_up, _choose=note),
+        mock.patch.object(module, "_choose_narrow", note_narrow, create=True),
         mock.patch.multiple(module._machine, plans={}, launch=lambda *arguments: None),
     ):
         step(contender(job, job.target), make_inputs(job, seed=None), make_grad(job, seed=None))

@@ -15,6 +15,20 @@ COMMANDS = [
     "mul_relu --cpu torch",
     "pointwise --name power --epilogue 'x ** p + y' --input p:scalar --input y:row",
 ]
+OWN_KINDS = [
+    "linear_cross_entropy",
+    "linear_cross_entropy --dtype fp32 --no-backward --cpu torch",
+    "linear_cross_entropy --dtype any --cpu torch --name a_soft_cap_with_a_name_that_breaks_lines "
+    "--epilogue 'cap * tanh(x / cap)' --input cap:scalar",
+    "linear_cross_entropy --dtype fp16 --no-backward --name warm --epilogue x/t --input t:scalar",
+    "grouped_mm",
+    "grouped_mm --dtype any --cpu torch --name groups_with_a_name_that_breaks_lines",
+    "grouped_mm --dtype fp32 --no-backward",
+    "experts",
+    "experts --dtype any --activation gelu --cpu torch",
+    "experts --dtype fp16 --activation relu --no-backward",
+    "experts --dtype fp32 --activation gelu_tanh --name experts_with_a_name_that_breaks_lines",
+]
 CHECKS = [
     "mypy --ignore-missing-imports",
     "ruff check --isolated --extend-select B,I,UP",
@@ -25,8 +39,9 @@ CHECKS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["", "--shared"])
-def test_a_repos_checks_find_nothing(kgen, tmp_path, form):
-    for command in COMMANDS:
+@pytest.mark.parametrize("commands", [COMMANDS, OWN_KINDS], ids=["products", "own kinds"])
+def test_a_repos_checks_find_nothing(kgen, tmp_path, commands, form):
+    for command in commands:
         kgen(f"emit {command} {form} -o kernels")
     files = sorted(tmp_path.glob("kernels/*.py"))
     for check in CHECKS:

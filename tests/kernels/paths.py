@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 PRODUCT, SLICE, SUM = "_product_kernel", "_slice_kernel", "_sum_kernel"
-COPY, PLANES = "_copy_kernel", "_split_kernel"
+COPY, PLANES, WIDEN = "_copy_kernel", "_split_kernel", "_widen_kernel"
 
 # A path is how operands are loaded, and then what becomes of the last wave of tiles: with
 # "tail" it gets a narrower tile, and with "split" its K is cut into slices.
@@ -21,7 +21,7 @@ FP32_PATHS = ["pointer", "pointer split", "planes", "planes split"]
 # Forced paths use this tile on this many SMs, so that a small product takes several waves.
 SMALL_TILE = {"m": 64, "n": 64, "k": 32, "warps": 4, "stages": 3, "per_sm": 1, "swap": False}
 FEW_SMS = 4
-GROUP_TILES = 6
+GROUP_TILES, NARROW_TILES = 6, 8
 
 
 class Launch(NamedTuple):
@@ -125,6 +125,44 @@ def pinned_groups(module, number):
     tiles = module._GROUP_TILES[number : number + 1]
     with _choosing(module, lambda problem, _: next(problem.schedules(tiles))):
         yield
+
+
+@contextmanager
+def in_registers(module, number=None, slices=1, **changes):
+    """Widens a narrow weight in the K loop, with that tile of the module's or with a small one."""
+    rt = runtime(module)
+    small = rt._Tile(16, 64, 128, 4, 3, 1, False, False, True)._replace(**changes)
+    assert len(module._NARROW_TILES) <= NARROW_TILES, "a tile would go untested"
+    tile = small if number is None else module._NARROW_TILES[number % len(module._NARROW_TILES)]
+
+    def choose(problem):
+        return rt._Schedule(*problem.fitted([tile]), slices)
+
+    with _choosing_narrow(module, choose) as launched:
+        yield
+    assert (SLICE in {launch.kernel for launch in launched}) == (slices > 1)
+    assert products_among(launched)[0].kernel == launched[0].kernel
+
+
+@contextmanager
+def in_memory(module, most_bytes=2**27):
+    """Widens a narrow weight into scratch, that many bytes at a time. Yields the launches."""
+    with (
+        mock.patch.object(module, "_MOST_WIDENED", most_bytes),
+        _choosing_narrow(module, lambda problem: None) as launched,
+    ):
+        yield launched
+    assert launched[0].kernel == WIDEN
+
+
+@contextmanager
+def _choosing_narrow(module, choose):
+    with (
+        mock.patch.object(module, "_choose_narrow", choose, create=True),
+        mock.patch.object(runtime(module)._machine, "plans", {}),
+        launches(module) as launched,
+    ):
+        yield launched
 
 
 @contextmanager

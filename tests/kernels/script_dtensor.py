@@ -10,13 +10,16 @@ import traceback
 from datetime import timedelta
 from functools import partial
 
+import groups
 import interpreter_patch
+import losses
+import pytest
 import torch
 import torch.distributed as dist
 from catalogue import BADDBMM, CAPPED, FP32, GATE
 from paths import launches
 from subject import Subject, gradients
-from support import randn
+from support import load, randn
 from torch import nn
 
 RANKS = 2
@@ -31,6 +34,7 @@ GROUPS = {
     "epilogues": [f"{CAPPED} --dtype fp32", "swiglu --dtype fp32"],
     "pointwise": [GATE, "mul_relu --dtype fp32"],
 }
+OWN_KINDS = {"loss": losses.LOSS, "groups": "grouped_mm", "experts": "experts"}
 
 
 def fp32(*shape):
@@ -110,8 +114,10 @@ def spread(tensor, mesh, placement):
 
     if placement.is_partial():  # Unequal shares, whose sum is exact.
         share = tensor.detach() * (2, -1)[mesh.get_rank()]
-        return DTensor.from_local(share, mesh, [placement]).requires_grad_()
-    return distribute_tensor(tensor.detach(), mesh, [placement]).requires_grad_()
+        found = DTensor.from_local(share, mesh, [placement])
+    else:
+        found = distribute_tensor(tensor.detach(), mesh, [placement])
+    return found.requires_grad_(tensor.is_floating_point())
 
 
 def check_placements(mesh, subject, inputs, placements):
@@ -164,6 +170,84 @@ def placement_checks(mesh, *subjects):
                     yield f"{name}, {placements}", check
 
 
+def check_gathered(mesh, module, assert_right, inputs, placements, **options):
+    """Autograd leads back through the placements, so the usual check of gradients serves."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    def placed(x, placement):
+        if not x.requires_grad:
+            return spread(x, mesh, placement).detach()
+        if placement.is_partial():
+            return Shares.apply(x, mesh, placement)
+        return DTensor.from_local(x, mesh, [Replicate()]).redistribute(mesh, [placement])
+
+    def function(**arguments):
+        arguments |= {name: placed(arguments[name], p) for name, p in placements.items()}
+        return getattr(module, module.__all__[-1])(**arguments).full_tensor()
+
+    with launches(module) as launched:
+        assert_right(function, inputs=inputs, **options)
+    assert launched
+
+
+class Shares(torch.autograd.Function):
+    """A whole tensor as a partial sum."""
+
+    forward = staticmethod(lambda ctx, *arguments: spread(*arguments).detach())
+    backward = staticmethod(lambda ctx, grad: (grad.full_tensor(), None, None))
+
+
+def check_mixed(mesh, module, inputs, plain):
+    """A plain tensor could be whole or a shard, so to guess would be wrong."""
+    from torch.distributed.tensor import Replicate
+
+    given = {name: spread(x, mesh, Replicate()) for name, x in inputs.items()}
+    with pytest.raises(RuntimeError, match="mixed torch.Tensor and DTensor"):
+        getattr(module, module.__all__[-1])(**given | {plain: inputs[plain]})
+
+
+def own_calls(group):
+    """The check of a call, and the inputs and options of each. Odd sizes give unequal shards."""
+    if group == "groups":
+        forms = [groups.grouped_inputs([2, 0, 5], 9, 11, along_k=each) for each in (False, True)]
+        check = partial(groups.assert_right, reference=groups.grouped_by_torch)
+        return check, [(inputs, {}) for inputs in forms]
+    if group == "experts":
+        inputs = groups.expert_inputs(7, 3, 2, 11, 9)
+        check = partial(groups.assert_right, reference=groups.experts_by_torch)
+        frozen = ("gate_up_weight", "down_weight")
+        return check, [(inputs, {}), (inputs, {"frozen": frozen})]
+    inputs = losses.loss_inputs(13, 21, 11)
+    inputs["target"][:3] = -100  # All on one rank, so a mean of the ranks' means would be wrong.
+    batch = losses.loss_inputs(15, 21, 11, bias=False)
+    batch |= {name: batch[name].unflatten(0, (5, 3)) for name in ("input", "target")}
+    chunks, each = {"max_scratch": 1}, {"reduction": "none", "grad": torch.randn(13)}
+    options = [{}, chunks, each, each | chunks, {"frozen": losses.TENSORS}]
+    return losses.assert_right, [*((inputs, x) for x in options), (batch, {})]
+
+
+def gathered_checks(group, mesh, module):
+    """Each argument takes each of its placements, while the others take theirs in step."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    assert_right, calls = own_calls(group)
+    for number, (inputs, options) in enumerate(calls):
+        choices = {
+            name: [Replicate(), *map(Shard, range(t.dim())), Partial()]
+            for name, t in inputs.items()
+        }
+        for turn in range(max(map(len, choices.values()))):
+            for lag in (0, 1):
+                placements = {
+                    name: each[(turn + lag * place) % len(each)]
+                    for place, (name, each) in enumerate(choices.items())
+                }
+                check = partial(check_gathered, mesh, module, assert_right, inputs, placements)
+                yield f"call {number}, {placements}", partial(check, **options)
+    for name in (inputs := calls[0][0]):
+        yield f"a plain {name}", partial(check_mixed, mesh, module, inputs, name)
+
+
 def run(rank, store, group, subjects):
     from torch.distributed.device_mesh import init_device_mesh
 
@@ -171,6 +255,8 @@ def run(rank, store, group, subjects):
     dist.init_process_group("gloo", store=dist.FileStore(store, RANKS), **options)
     torch.manual_seed(0)
     checks = {"block": block_checks, "styles": style_checks}.get(group, placement_checks)
+    if group in OWN_KINDS:
+        checks = partial(gathered_checks, group)
     passed, failures = 0, {}
     for name, check in checks(init_device_mesh("cpu", (RANKS,)), *subjects):
         try:
@@ -189,7 +275,7 @@ def main(store, group, first):
     interpreter_patch.apply()
     if first == "dtensor":
         importlib.import_module("torch.distributed.tensor")
-    subjects = [Subject(command) for command in GROUPS[group]]
+    subjects = [load(OWN_KINDS[group])] if group in OWN_KINDS else [*map(Subject, GROUPS[group])]
     if first == "module":
         assert "torch.distributed.tensor" not in sys.modules
         for subject in subjects:  # A module must not settle on its first call that there is none.

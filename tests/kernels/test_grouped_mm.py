@@ -225,3 +225,9 @@ def test_a_cuda_graph_replays_with_new_groups(dtype, along_k):
         graph.replay()
         wanted = assert_right(function, grouped_by_torch, inputs, grad)
         torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("n, k", [(1, 64), (64, 1)])
+def test_a_single_column_whose_stride_is_a_whole_matrix(n, k):
+    a, b = randn(k, 1024) if k == 1 else randn(1024, k).T, randn(n, 1024).T
+    check({"mat_a": a, "mat_b": b, "offs": offsets([500, 524])})

@@ -1,5 +1,7 @@
 """linear_cross_entropy refuses bad calls, does no needless work, and is at home in torch."""
 
+from functools import partial
+
 import pytest
 import torch
 from losses import (
@@ -295,3 +297,20 @@ def test_the_forward_pass_gives_the_same_bits_on_every_run():
     inputs = loss_inputs(3000, 20000, 256) | {"input": randn(3000, 256, requires_grad=True)}
     first, *others = (loss_of()(**inputs, reduction="none", max_scratch=2**25) for _ in range(5))
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("counted", [0, 11])
+def test_a_count_of_tokens_that_depends_on_data_compiles_even_if_it_is_zero(ordered, counted):
+    """In deterministic mode, memory that nothing wrote is NaN."""
+
+    def filtered(function, input, target, **others):
+        return function(input[target >= 0], target=target[target >= 0], reduction="sum", **others)
+
+    inputs = loss_inputs(**SMALL)
+    inputs["target"][counted:] = -100
+    ours = partial(filtered, loss_of(), max_scratch=1)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        found = step(torch.compile(ours, fullgraph=True, backend="aot_eager"), inputs)
+    assert_same(found, step(ours, inputs))
+    assert all(x.isfinite().all() and x.any() == bool(counted) for x in found.values())

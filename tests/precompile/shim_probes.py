@@ -47,7 +47,7 @@ def shim_of(name):
 
 
 def _engine(shim):
-    return shim.precompile.__globals__
+    return shim._shim.load.__globals__
 
 
 def known_gpus():

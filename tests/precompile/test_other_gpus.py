@@ -18,6 +18,13 @@ TARGETS = {
 }
 FP32_ON_TENSOR_CORES = ("sm_90",)  # As three planes of bfloat16.
 LARGE = "8192,8192,4096"
+PRODUCTS = ("_product_kernel", "_slice_kernel", "_logits_kernel", "_grouped_kernel")
+# Each module's shapes, for training and then for decoding, and its other flags.
+OWN_KINDS = {
+    "linear_cross_entropy_bf16": ("8192,128256,2048", "16,128256,2048", {"no_bias": True}),
+    "grouped_mm_bf16": ("8,16384,4096,2048", "64,64,1024,2048", {}),
+    "experts_bf16": ("128,8192,768,2048", "128,16,768,2048", {"top": 8}),
+}
 
 
 def products(cache, arch):
@@ -28,7 +35,7 @@ def products(cache, arch):
         assert str(metadata["target"]["arch"]) == arch.removeprefix("sm_")
         assert metadata["shared"] <= TARGETS[arch][1], path.stem
         assert (metadata.get("tmem_size") or 0) <= 512, path.stem
-    found = [path for path in kernels if path.stem in ("_product_kernel", "_slice_kernel")]
+    found = [path for path in kernels if path.stem in PRODUCTS]
     assert found
     return found
 
@@ -86,3 +93,18 @@ def test_fp32_fits_and_is_never_tf32(apart, cache, arch):
         code = assembly(kernel, arch)
         assert not re.search(r"mma\S*tf32|v_mfma\S*xf32", code)
         assert instruction in code or arch not in FP32_ON_TENSOR_CORES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90"])
+@pytest.mark.parametrize("name", OWN_KINDS)
+def test_the_loss_and_the_grouped_ops_fit_and_use_tensor_cores(apart, cache, name, arch):
+    (gpu, _, instruction), (training, decoding, flags) = TARGETS[arch], OWN_KINDS[name]
+    apart(compile_kernels, name, training, gpu=gpu, backward=True, grad="dense", **flags)
+    apart(compile_kernels, name, decoding, gpu=gpu, **flags)
+    kernels = products(cache, arch)
+    assert {kernel.stem for kernel in kernels} & {"_logits_kernel", "_grouped_kernel"}
+    for kernel in kernels:
+        assert instruction in assembly(kernel, arch)
+        assert arch != "sm_90" or not is_serialised(kernel), kernel
+    assert [spilled_bytes(kernel, arch) for kernel in kernels] == [0] * len(kernels)

@@ -1,0 +1,37 @@
+"""The formats of --weights. A new one is a row here, and a file in templates/weights/."""
+
+from typing import NamedTuple
+
+
+class Weights(NamedTuple):
+    name: str
+    dtype: str  # torch's name for what holds them,
+    per_item: int  # and how many values each of those holds.
+    scales: str  # The shapes that a scale may have.
+    groups: tuple[int, ...] = ()  # How many values along K may share a scale.
+    usual_group: int | None = None  # That of `quantize`. None is a scale for each row.
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.per_item == 1 else 32 // self.per_item
+
+    @property
+    def shape(self) -> str:
+        return "(N, K)" if self.per_item == 1 else f"(N, K / {self.per_item})"
+
+
+WEIGHTS = {
+    each.name: each
+    for each in (
+        Weights("fp8", "float8_e4m3fn", 1, "(1,), (N, 1) or (ceil(N / 128), ceil(K / 128))"),
+        Weights("int8", "int8", 1, "(1,), (N, 1) or (N, K / 128)", (128,)),
+        Weights(
+            "int4",
+            "int32",
+            8,
+            "(N, 1), or (N, K / group) for a group of 32, 64 or 128",
+            (32, 64, 128),
+            128,
+        ),
+    )
+}

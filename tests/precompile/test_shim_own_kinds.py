@@ -1,0 +1,131 @@
+"""The shims of the loss and of the grouped ops plan what their calls ask Triton for."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from own_calls import experts, grouped_mm, loss
+from shim_probes import command, launched, planned
+
+LOSS, GROUPED, EXPERTS = "linear_cross_entropy_bf16", "grouped_mm_bf16", "experts_bf16"
+CALLS = {LOSS: loss, GROUPED: grouped_mm, EXPERTS: experts}
+SHAPES = {LOSS: (200, 320, 256), GROUPED: (4, 200, 320, 256), EXPERTS: (4, 200, 320, 256)}
+FP32, TOP = torch.float32, {"top": 2}
+CHUNKS = {"max_scratch": 64 * 320 * 2}  # Of 64 tokens.
+
+
+def each_size(call, shape, keywords, module):
+    for sizes in itertools.product(*([x] if isinstance(x, int) else x for x in shape)):
+        call(module, *sizes, **keywords)
+
+
+def plan(apart, name, shape, **flags):
+    return apart(planned, name, [shape], gpu="h100", backward=True, **flags)
+
+
+def same(name, **both):
+    """A case whose flags are named as the call's keywords are."""
+    return name, both, both
+
+
+CASES = {
+    "loss": same(LOSS),
+    "loss in chunks": same(LOSS, **CHUNKS),
+    "smoothing": (LOSS, {"label_smoothing": True}, {"label_smoothing": 0.1}),
+    "no bias": (LOSS, CHUNKS | {"no_bias": True}, CHUNKS | {"bias": False}),
+    "frozen head": same(LOSS, frozen=["linear_weight", "linear_bias"]),
+    "head alone": same(LOSS, frozen=["input"], **CHUNKS),
+    "transposed head": same(LOSS, layout="NN"),
+    "groups": same(GROUPED),
+    "weights of (G, N, K)": same(GROUPED, layout="NT"),
+    "groups to fp32": (GROUPED, {"out_dtype": "fp32"}, {"out_dtype": FP32}),
+    "along K": same(GROUPED, layout="TN"),
+    "along K, frozen mat_a": same(GROUPED, layout="TN", frozen=["mat_a"]),
+    "along K, frozen mat_b": same(GROUPED, layout="TN", frozen=["mat_b"]),
+    "experts": same(EXPERTS, **TOP),
+    "top 1": same(EXPERTS, top=1),
+    "int32": (EXPERTS, TOP | {"int32": True}, TOP | {"index": torch.int32}),
+    "fp32 routing": (EXPERTS, TOP | {"fp32": "top_k_weights"}, TOP | {"weights": FP32}),
+    "frozen experts": same(EXPERTS, frozen=["gate_up_weight", "down_weight"], **TOP),
+    "frozen router": same(EXPERTS, frozen=["input", "top_k_weights"], **TOP),
+}
+
+
+def assert_exact(apart, path, name, shape, flags, keywords):
+    wanted = apart(launched, path, partial(each_size, CALLS[name], shape, keywords))
+    assert wanted and plan(apart, path, shape, **flags) == wanted
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_flags_describe_the_call(apart, case):
+    name, flags, keywords = CASES[case]
+    assert_exact(apart, name, name, SHAPES[name], flags, keywords)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["loss in chunks", "along K", "int32"])
+def test_a_shared_shim_does_the_same(apart, shared, case):
+    name, flags, keywords = CASES[case]
+    assert_exact(apart, shared(name), name, SHAPES[name], flags, keywords)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shape", "flags"),
+    [
+        (LOSS, (range(1, 100), 320, 64), {"max_scratch": 32 * 320 * 2}),
+        (LOSS, (range(1030, 1090), 320, 64), {"max_scratch": 512 * 320 * 2}),
+        (LOSS, (200, range(250, 330), 64), CHUNKS),
+        (GROUPED, (8, range(1, 600), 512, 128), {}),
+        (GROUPED, (8, range(1, 300), 136, 72), {"layout": "TN"}),
+        (GROUPED, (range(1, 80), 512, 128, 64), {}),
+        (EXPERTS, (16, range(1, 200), 256, 128), {"top": 8}),
+        (EXPERTS, (4, range(1, 200), 72, 40), {"top": 3}),
+    ],
+    ids=["chunks", "last chunks", "words", "rows", "along K", "groups", "top 8", "top 3"],
+)
+def test_samples_reach_what_every_size_does(apart, name, shape, flags):
+    assert_exact(apart, name, name, shape, flags, flags)
+
+
+@pytest.mark.slow
+def test_a_range_of_tokens_with_a_step_is_covered(apart):
+    """The last chunks of such a range have no one step, so more than is needed is planned."""
+    shape, flags = (range(2048, 2300, 48), 320, 64), {"max_scratch": 256 * 320 * 2}
+    wanted = apart(launched, LOSS, partial(each_size, loss, shape, flags))
+    assert set() < wanted <= plan(apart, LOSS, shape, **flags)
+
+
+def deterministically(module):
+    torch.use_deterministic_algorithms(True)
+    try:
+        loss(module, *SHAPES[LOSS], **CHUNKS)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_deterministic_loss_needs_no_flag(apart):
+    assert (
+        set() < apart(launched, LOSS, deterministically) < plan(apart, LOSS, SHAPES[LOSS], **CHUNKS)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        (LOSS, "--shape 8,8,8 --max-scratch 0", "max_scratch must be an int from 1 up"),
+        (LOSS, "--shape 8,8,8 --backward --grad transposed", "invalid choice"),
+        (EXPERTS, "--shape 2,8,8,8", "required: --top"),
+        (EXPERTS, "--shape 2,8,8,8 --top 0", "top must be"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_planning(apart, name, flags, message):
+    outcome = apart(command, name, f"--gpu h100 {flags}")
+    assert outcome.code == 2 and message in outcome.err and "planning" not in outcome.err
+
+
+@pytest.mark.parametrize("flags", [{}, {"top": "2"}], ids=["none", "text"])
+def test_the_function_needs_a_number_for_top(apart, flags):
+    with pytest.raises(ValueError, match="top must be"):
+        plan(apart, EXPERTS, SHAPES[EXPERTS], **flags)
