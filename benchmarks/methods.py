@@ -7,10 +7,11 @@ from timeit import timeit
 import torch
 from torch import Tensor
 
-from kgen.cases.jobs import Job, Target
+from kgen.cases.jobs import Job
 from kgen.measure.accuracy import check
 from kgen.measure.contenders import RESULT, contender, load_module, step
 from kgen.measure.inputs import Tensors, make_grad, make_inputs, make_sets
+from kgen.measure.reference import Function
 from kgen.measure.results import Timing
 from kgen.measure.timing import glance, take_turns, time_eagerly, time_pair
 
@@ -70,17 +71,18 @@ def backward_function(job: Job) -> Iterator[Timing]:
         yield Timing(name, *pair, whole_call=False)
 
 
-def peak_memory(job: Job) -> Iterator[Timing]:
+def peak_memory(job: Job, theirs: Function | None = None) -> Iterator[Timing]:
     """What a step allocates at its peak, beyond its inputs."""
     tensors, grad = make_inputs(job), make_grad(job)
 
-    def peak_mb(which: Target | str) -> float:
+    def peak_mb(function: Function) -> float:
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        step(contender(job, which), tensors, grad)
+        step(function, tensors, grad)
         return (torch.cuda.max_memory_allocated() - before) / 1e6
 
-    yield Timing("torch", peak_mb("torch"), peak_mb(job.target), whole_call=False, unit="MB")
+    sizes = peak_mb(theirs or contender(job, "torch")), peak_mb(contender(job, job.target))
+    yield Timing(str(job.baselines[0]), *sizes, whole_call=False, unit="MB")
 
 
 def against_liger(job: Job) -> Iterator[Timing]:

@@ -12,7 +12,7 @@ import click
 from pointer import PointerTarget
 from unlisted import unlisted_cases
 
-from kgen.cases.case import Case
+from kgen.cases.case import NO_BIAS, Case
 from kgen.cases.jobs import Job, Target, make_job
 from kgen.cases.sheet import read_sheet
 from kgen.cli.options import check_outputs, output_options
@@ -21,12 +21,14 @@ from kgen.measure import machine
 from kgen.measure.results import Result, Timing, summarise
 from kgen.spec.flags import parse_command
 from kgen.spec.ops import OPS
+from kgen.spec.weights import WEIGHTS
 from kgen.vendor.files import generate, read_spec
 
 FOLDER = Path(__file__).parent
 CASE_FILES = ("speed-cases.csv", "further-cases.csv")
-WITH_BACKWARD = ("training", "backward_function", "memory", "liger", "trained_layer")
-NEEDS = {"liger": "liger_kernel", "experts_layer": "transformers", "trained_layer": "transformers"}
+WITH_BACKWARD = ("training", "backward_function", "memory", "liger", "trained_layer", "experts_memory")
+EXPERTS = ("experts_layer", "trained_layer", "experts_memory")
+NEEDS = {"liger": "liger_kernel"} | dict.fromkeys(EXPERTS, "transformers")
 VERDICT_HEADS = ("suite", "baseline", "geomean", "floor", "goal", "worst", "case floor", "verdict")
 
 
@@ -113,8 +115,9 @@ def make_jobs(
 
 
 def _job(suite: Suite, case: Case, modules: Modules) -> Job:
-    op, _, activation = (case.op, "", "") if case.op in OPS else str(case.op).partition("_")
-    flags = {"--dtype": case.dtype, "--bias": case.bias, "--activation": activation}
+    op, _, suffix = (case.op, "", "") if case.op in OPS else str(case.op).partition("_")
+    flags = {"--dtype": case.dtype, "--bias": None if case.bias == NO_BIAS else case.bias}
+    flags["--weights" if suffix in WEIGHTS else "--activation"] = suffix
     command = " ".join([str(op), *(f"{flag} {value}" for flag, value in flags.items() if value)])
     target = modules.target(f"{command} {suite.emit_flags}", suite.method == "pointer")
     return replace(
@@ -135,9 +138,11 @@ def by_method(job: Job) -> Iterator[Timing]:
         return host_time(job, requires_grad=method == "host_grad")
     if method.startswith("layer"):
         return layer_time(job, grad_enabled=method == "layer_grad")
-    if method in ("experts_layer", "trained_layer"):
-        from experts import against_transformers
+    if method in EXPERTS:
+        from experts import against_transformers, their_layer
 
+        if method == "experts_memory":
+            return peak_memory(job, their_layer(job, compiled=False))
         return against_transformers(job)
     own = {"backward_function": backward_function, "memory": peak_memory, "liger": against_liger}
     return own.get(method, device_time)(job)

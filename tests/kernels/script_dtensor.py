@@ -219,8 +219,8 @@ def own_calls(group):
         return check, [(inputs, {}), (inputs, {"frozen": frozen})]
     inputs = losses.loss_inputs(13, 21, 11)
     inputs["target"][:3] = -100  # All on one rank, so a mean of the ranks' means would be wrong.
-    batch = losses.loss_inputs(15, 21, 11, bias=False)
-    batch |= {name: batch[name].unflatten(0, (5, 3)) for name in ("input", "target")}
+    batch = losses.loss_inputs(12, 21, 11, bias=False)  # DTensor flattens only even shards.
+    batch |= {name: batch[name].unflatten(0, (4, 3)) for name in ("input", "target")}
     chunks, each = {"max_scratch": 1}, {"reduction": "none", "grad": torch.randn(13)}
     options = [{}, chunks, each, each | chunks, {"frozen": losses.TENSORS}]
     return losses.assert_right, [*((inputs, x) for x in options), (batch, {})]
