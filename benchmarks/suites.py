@@ -26,7 +26,14 @@ from kgen.vendor.files import generate, read_spec
 
 FOLDER = Path(__file__).parent
 CASE_FILES = ("speed-cases.csv", "further-cases.csv")
-WITH_BACKWARD = ("training", "backward_function", "memory", "liger", "trained_layer", "experts_memory")
+WITH_BACKWARD = (
+    "training",
+    "backward_function",
+    "memory",
+    "liger",
+    "trained_layer",
+    "experts_memory",
+)
 EXPERTS = ("experts_layer", "trained_layer", "experts_memory")
 NEEDS = {"liger": "liger_kernel"} | dict.fromkeys(EXPERTS, "transformers")
 VERDICT_HEADS = ("suite", "baseline", "geomean", "floor", "goal", "worst", "case floor", "verdict")

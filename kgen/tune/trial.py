@@ -126,8 +126,8 @@ def find_tasks(job: Job) -> list[Task]:
         tasks.append(Task(job, products.pop(), problem, offered, _stored(planned)))
         return planned
 
-    def note_narrow(problem: Any) -> Any:
-        product, planned = products.pop(), choose_narrow(problem)
+    def note_narrow(problem: Any, wide: Any) -> Any:
+        product, planned = products.pop(), choose_narrow(problem, wide)
         if planned:  # Otherwise the weight is widened, and a plain product follows.
             offered = tuple(map(_stored_tile, module._NARROW_TILES))
             tasks.append(Task(job, product, problem, offered, _stored(planned)))

@@ -135,7 +135,7 @@ def in_registers(module, number=None, slices=1, **changes):
     assert len(module._NARROW_TILES) <= NARROW_TILES, "a tile would go untested"
     tile = small if number is None else module._NARROW_TILES[number % len(module._NARROW_TILES)]
 
-    def choose(problem):
+    def choose(problem, _):
         return rt._Schedule(*problem.fitted([tile]), slices)
 
     with _choosing_narrow(module, choose) as launched:
@@ -149,7 +149,7 @@ def in_memory(module, most_bytes=2**27):
     """Widens a narrow weight into scratch, that many bytes at a time. Yields the launches."""
     with (
         mock.patch.object(module, "_MOST_WIDENED", most_bytes),
-        _choosing_narrow(module, lambda problem: None) as launched,
+        _choosing_narrow(module, lambda *problems: None) as launched,
     ):
         yield launched
     assert launched[0].kernel == WIDEN

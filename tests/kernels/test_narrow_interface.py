@@ -157,8 +157,8 @@ def test_quantize_takes_a_group_and_gives_plain_contiguous_tensors(kind, options
 @pytest.mark.parametrize(
     "weight, options, message",
     [
-        (torch.ones(4, 192), {}, "a divisor of k=192; got 128"),
-        (torch.ones(4, 192), {"group_size": 48}, "32 or 64 or 128"),
+        (torch.ones(4, 192), {}, "a divisor of k=192 .*; got 128"),
+        (torch.ones(4, 192), {"group_size": 48}, "among 32, 64, 128"),
         (torch.ones(4, 12), {"group_size": None}, "a multiple of 8"),
         (torch.ones(128), {}, r"floats of \(N, K\)"),
         (torch.ones(4, 128, dtype=torch.int32), {}, "got torch.int32"),
