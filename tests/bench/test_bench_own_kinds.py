@@ -1,4 +1,4 @@
-"""`kgen bench` on the loss and on groups: their inputs, their baselines and their check."""
+"""`kgen bench` on the loss, groups and narrow weights: their inputs, their baselines and their check."""
 
 import json
 from functools import partial
@@ -9,8 +9,9 @@ import torch
 
 from kgen.measure import loss
 from kgen.measure.accuracy import WrongResult, check
-from kgen.measure.contenders import RESULT, contender, step
-from kgen.measure.inputs import flops, make_grad, make_inputs
+from kgen.measure.contenders import RESULT, contender, load_module, step
+from kgen.measure.inputs import flops, input_bytes, make_grad, make_inputs
+from kgen.measure.narrow import as_arguments
 from kgen.measure.reference import reference
 
 CASES = [
@@ -79,3 +80,16 @@ def test_the_command_gives_each_case_to_the_module_that_fits_it(kgen, fake_gpu):
     assert "cannot choose 3 of 2 experts" in printed
     cases = json.loads(Path("out.json").read_text())["cases"]
     assert [(case["op"], case["error"]) for case in cases] == [(name, None) for name, _, _ in CASES]
+
+
+@pytest.mark.parametrize("kind, bits", [("fp8", 8), ("int8", 8), ("int4", 4)])
+def test_torch_is_timed_on_exactly_what_a_narrow_weight_means(job_of, kind, bits):
+    job = job_of(f"linear --weights {kind}", "4,24,256", backward=True)
+    tensors = make_inputs(job)
+    module = load_module(Path(__file__).parents[2] / "generated" / job.target.path.name)
+    eye, narrow = torch.eye(256, dtype=torch.bfloat16), as_arguments(tensors)
+    assert torch.equal(
+        module._in_torch(eye, narrow["weight"], narrow["scale"]).T, tensors["weight"]
+    )
+    assert step(reference(job), tensors, make_grad(job)).keys() == {RESULT, "input", "bias"}
+    assert input_bytes(job) == 2 * (4 * 256 + 24) + 24 * 256 * bits // 8

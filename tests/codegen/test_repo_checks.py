@@ -29,6 +29,13 @@ OWN_KINDS = [
     "experts --dtype fp16 --activation relu --no-backward",
     "experts --dtype fp32 --activation gelu_tanh --name experts_with_a_name_that_breaks_lines",
 ]
+NARROW = [
+    "linear --weights int4",
+    "linear --weights fp8 --dtype any --activation gelu --cpu torch",
+    "linear --weights int8 --dtype fp32 --no-backward",
+    "linear --weights int4 --dtype fp16 --name a_narrow_layer_with_a_name_that_breaks_lines "
+    "--epilogue 'x * y + s' --input y:full --input s:scalar",
+]
 CHECKS = [
     "mypy --ignore-missing-imports",
     "ruff check --isolated --extend-select B,I,UP",
@@ -39,7 +46,9 @@ CHECKS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["", "--shared"])
-@pytest.mark.parametrize("commands", [COMMANDS, OWN_KINDS], ids=["products", "own kinds"])
+@pytest.mark.parametrize(
+    "commands", [COMMANDS, OWN_KINDS, NARROW], ids=["products", "own kinds", "narrow"]
+)
 def test_a_repos_checks_find_nothing(kgen, tmp_path, commands, form):
     for command in commands:
         kgen(f"emit {command} {form} -o kernels")

@@ -13,6 +13,7 @@ import runpy
 import sys
 import uuid
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
@@ -136,6 +137,26 @@ def cache_hits(name, program, libcuda_path, gpu="h100"):
     return hits
 
 
+def compile_every_narrow_tile(kind, gpu):
+    """Compiles each tile that this GPU can run, and then the widening. Returns how many tiles."""
+    import torch
+
+    x, fitted = torch.empty(256, 1024, dtype=torch.bfloat16), []
+
+    def choose(problem, _, tile):
+        fitted.extend(found := [*problem.fitted([tile])])
+        return module._Schedule(*found) if found else module._Schedule(fitted[-1])
+
+    with _never_launching(f"linear_{kind}_bf16", gpu) as module:
+        weight, scale = module.quantize(x)
+        for tile in sorted(module._NARROW_TILES, key=lambda tile: (tile.tma, tile.m)):
+            module._machine.plans.clear()
+            module._choose_narrow = partial(choose, tile=tile)
+            getattr(module, f"linear_{kind}")(x, weight, scale)
+        module._widen(weight, scale, x.dtype)
+    return len(fitted)
+
+
 @contextmanager
 def _never_launching(name, gpu):
     """The module runs as it would on that GPU, up to the moment of each launch."""
@@ -145,7 +166,8 @@ def _never_launching(name, gpu):
     module, card, run = load(name), known_gpus()[gpu], triton.JITFunction.run
     runtime = getattr(module, "_rt", module)
     runtime._machine.gpu = lambda function, device: runtime._Gpu(*card)
-    target = {"h100": GPUTarget("cuda", 90, 32), "mi300x": GPUTarget("hip", "gfx942", 64)}[gpu]
+    nvidia = card[0].startswith("sm_")
+    target = GPUTarget("cuda", int(card[0][3:]), 32) if nvidia else GPUTarget("hip", card[0], 64)
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=int, get_current_stream=int
     )

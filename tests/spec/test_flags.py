@@ -29,6 +29,11 @@ from kgen.vendor.stamp import stamp
             "mm_bf16",
             "mm --dtype bf16 --cpu torch --shared --no-shim",
         ),
+        (
+            "linear --activation gelu --weights INT4",
+            "linear_int4_gelu_bf16",
+            "linear --weights int4 --dtype bf16 --activation gelu",
+        ),
         ("mul_relu", "mul_relu_bf16", "mul_relu --dtype bf16"),
         (
             "pointwise --name gate --input y:Mx1 --epilogue 'relu( (x*y) )'",
@@ -69,6 +74,11 @@ def test_default_bias():
         ("pointwise --name f", "needs --epilogue"),
         ("pointwise --epilogue 'x * 2'", "needs --name"),
         ("mm --epilogue 'x * 2'", "needs --name"),
+        ("mm --weights int4", "mm takes no --weights"),
+        ("linear --weights nf4", "fp8, int8, int4"),
+        ("linear --weights fp8 --batch-invariant", "exclude each other"),
+        ("linear --weights fp8 --name f --epilogue x*scale --input scale:column", "an argument"),
+        ("linear --weights fp8 --name quantize", "already used"),
         ("mm --input y:row", "needs an --epilogue"),
         ("mm --activation relu --epilogue x --name f", "exclude each other"),
     ],
