@@ -121,6 +121,14 @@ def test_cpu_tensors_go_through_torch(kind, layout):
     assert not launched
 
 
+@pytest.mark.slow
+def test_an_input_of_the_epilogue_may_have_any_name_on_the_cpu_too():
+    inputs = " ".join(f"--input {name}:scalar" for name in ("n", "k", "height", "width"))
+    module = module_of("int8", flags=f"--cpu torch --name f --epilogue x*n*k*height*width {inputs}")
+    x, weight, scale = torch.ones(1, 8, dtype=BF16), torch.ones(2, 8).char(), torch.ones(1)
+    assert module.f(x, weight, scale, n=3, k=5, height=2, width=0.25).tolist() == [[60, 60]]
+
+
 @EACH_FORMAT
 @pytest.mark.parametrize("dtype", [BF16, *slow(FP16)], ids=str)
 def test_quantize_is_as_good_for_tiny_weights_and_keeps_a_row_of_zeros(kind, dtype):
@@ -157,8 +165,8 @@ def test_quantize_takes_a_group_and_gives_plain_contiguous_tensors(kind, options
 @pytest.mark.parametrize(
     "weight, options, message",
     [
-        (torch.ones(4, 192), {}, "a divisor of k=192 .*; got 128"),
-        (torch.ones(4, 192), {"group_size": 48}, "among 32, 64, 128"),
+        (torch.ones(4, 192), {}, "divides k=192; got 128"),
+        (torch.ones(4, 192), {"group_size": 48}, "one of 32, 64, 128"),
         (torch.ones(4, 12), {"group_size": None}, "a multiple of 8"),
         (torch.ones(128), {}, r"floats of \(N, K\)"),
         (torch.ones(4, 128, dtype=torch.int32), {}, "got torch.int32"),

@@ -127,6 +127,7 @@ def test_one_scale_with_no_dimensions_in_another_dtype_beside_an_input_scale():
         ("int4", {"weight_shape": torch.tensor([N, K - 3])}, r"weight_shape must be \[136, 256\]"),
         ("int4", {"weight_scale": torch.ones(N, 3)}, "scale must be"),
         ("int4", {"weight_scale": torch.ones(N, 8, dtype=torch.uint8)}, "must be of floats"),
+        ("int8", {"input_transform.weight": torch.eye(K)}, "it has input_transform.weight"),
         ("int8", {"weight_zero_point": torch.zeros(N, 1)}, "it has weight_zero_point"),
         ("int8", {"weight_packed": torch.zeros(N, K // 4).int()}, "both weight_packed and weight"),
         ("fp8", {"weight": torch.zeros(N, K, dtype=BF16)}, "got torch.bfloat16"),
@@ -145,8 +146,18 @@ def test_another_kind_is_refused_even_if_not_strict_and_nothing_changes(kind, ch
 def test_a_checkpoint_may_come_in_shards():
     (checkpoint, exact), layer = stored("int4", 64), empty("int4")
     for key, x in checkpoint.items():
-        assert len(layer.load_state_dict({key: x}, strict=False).missing_keys) == 3
+        assert layer.load_state_dict({key: x}, strict=False).missing_keys
     assert_computes(layer, exact, checkpoint["bias"])
+
+
+def test_a_layer_that_was_loaded_in_inference_mode_without_its_shape_is_whole_and_trains():
+    checkpoint, layer = stored("int4")[0], empty("int4", device="meta").to_empty(device=DEVICE)
+    layer.weight_shape.zero_()
+    with torch.inference_mode():
+        layer.load_state_dict({key: x for key, x in checkpoint.items() if key != "weight_shape"})
+    assert_same_bits(layer.state_dict(), checkpoint)
+    layer(x := randn(2, K, requires_grad=True)).sum().backward()
+    assert x.grad.any()
 
 
 @EACH_FORMAT

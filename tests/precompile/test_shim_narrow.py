@@ -38,6 +38,11 @@ def test_flags_describe_the_call(apart, form, kind, flags, scales):
     assert apart(planned, name, shapes, gpu="h100", backward=True, grad="dense", **flags) == wanted
 
 
+def test_scales_may_be_repeated(apart):
+    plan = partial(apart, planned, "linear_int4_bf16", ["4,128,256"], gpu="a100")
+    assert plan(scales=["32", "128"]) == plan(scales=32) | plan() != plan()
+
+
 @pytest.mark.slow
 def test_all_numbers_of_rows_share_a_few_dozen_kernels(apart):
     assert len(apart(planned, "linear_int4_bf16", ["1-4096,4096,4096"], gpu="h100")) < 60
