@@ -19,6 +19,7 @@ from kgen.measure.timing import glance, take_turns, time_eagerly, time_pair
 # empty queue, holds a few hundred at most, and is timed without waiting for them.
 BURST = 100
 HOST_ROUNDS = 30
+MASKED = 0.7
 
 
 def host_time(job: Job, *, requires_grad: bool) -> Iterator[Timing]:
@@ -96,6 +97,17 @@ def against_liger(job: Job) -> Iterator[Timing]:
     inputs = make_inputs(job), make_grad(job)
     calls = [partial(step, side, *inputs) for side in (liger, contender(job, job.target))]
     yield Timing("liger", *time_eagerly(*calls))
+
+
+def masked_loss(job: Job) -> Iterator[Timing]:
+    """The loss with tokens ignored at random, against itself with none."""
+    tensors, grad = make_inputs(job), make_grad(job)
+    draws = torch.rand(job.case.m, generator=torch.Generator().manual_seed(0))
+    masked = tensors | {"target": tensors["target"].masked_fill(draws.cuda() < MASKED, -100)}
+    ours = partial(step, contender(job, job.target))
+    check(job, ours, masked, grad)
+    pair = time_pair([partial(ours, tensors, grad)], [partial(ours, masked, grad)])
+    yield Timing("unmasked", *pair, whole_call=False)
 
 
 def _burst_us(call: Callable[[], object]) -> float:

@@ -26,16 +26,12 @@ from kgen.vendor.files import generate, read_spec
 
 FOLDER = Path(__file__).parent
 CASE_FILES = ("speed-cases.csv", "further-cases.csv")
-WITH_BACKWARD = (
-    "training",
-    "backward_function",
-    "memory",
-    "liger",
-    "trained_layer",
-    "experts_memory",
-)
+DROPOUTS = {"peft": 0.0, "peft_dropout": 0.05}
+WITH_BACKWARD = {"training", "backward_function", "memory", "liger", "masked"}
+WITH_BACKWARD |= {"trained_layer", "experts_memory", *DROPOUTS}
 EXPERTS = ("experts_layer", "trained_layer", "experts_memory")
 NEEDS = {"liger": "liger_kernel"} | dict.fromkeys(EXPERTS, "transformers")
+NEEDS |= dict.fromkeys(DROPOUTS, "peft")
 VERDICT_HEADS = ("suite", "baseline", "geomean", "floor", "goal", "worst", "case floor", "verdict")
 
 
@@ -136,7 +132,14 @@ def _job(suite: Suite, case: Case, modules: Modules) -> Job:
 
 
 def by_method(job: Job) -> Iterator[Timing]:
-    from methods import against_liger, backward_function, host_time, layer_time, peak_memory
+    from methods import (
+        against_liger,
+        backward_function,
+        host_time,
+        layer_time,
+        masked_loss,
+        peak_memory,
+    )
 
     from kgen.bench.run import device_time
 
@@ -151,7 +154,12 @@ def by_method(job: Job) -> Iterator[Timing]:
         if method == "experts_memory":
             return peak_memory(job, their_layer(job, compiled=False))
         return against_transformers(job)
+    if method in DROPOUTS:
+        from lora import against_peft
+
+        return against_peft(job, DROPOUTS[method])
     own = {"backward_function": backward_function, "memory": peak_memory, "liger": against_liger}
+    own["masked"] = masked_loss
     return own.get(method, device_time)(job)
 
 

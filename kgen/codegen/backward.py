@@ -135,6 +135,7 @@ class Backward:
         """What `_save` calls each of the forward op's arguments: `_` if it has no use for it."""
         v = self.v
         read = v.operands + self.saved_names + self.scalars + ["fused"] * self.derives
+        read += ["scaling"] * v.spec.lora
         read += ["bias"] * bool(v.bias_vectors) + ["alpha", "beta"] * v.spec.op.scaled
         return [name if name in read else "_" for name in v.parameters]
 
@@ -147,7 +148,8 @@ class Backward:
     def needs_to_save(self) -> list[str]:
         """The `needs_` variables that `_save` reads, with `_` for the rest; or none at all."""
         read = [name for saved in self.saved for name in saved.readers]
-        read += self.v.trained * self.v.spec.op.product
+        if self.v.spec.op.product:
+            read += [name for names in self.v.saved_operands.values() for name in names]
         return [f"needs_{name}" if name in read else "_" for name in self.tensors] if read else []
 
     @property

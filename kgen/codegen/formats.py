@@ -28,3 +28,12 @@ def format_of(spec: Spec) -> Format:
         return wide._replace(folder="formats/narrow", wide=wide)
     operands = [*wide.operands, "scale"]
     return Format("formats/narrow", "_multiply_narrow", operands, ("SCALES",), wide)
+
+
+def loop_format_of(spec: Spec) -> Format:
+    """What the kernels call. In half precision, an adapter wraps the format's K loop."""
+    own = format_of(spec)
+    if not spec.lora or spec.dtype == "fp32":
+        return own
+    adapter = ["lora_left", "lora_right", "lora_narrow", "rank"]
+    return own._replace(k_loop="_multiply_adapted", operands=own.operands + adapter)

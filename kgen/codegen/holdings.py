@@ -17,6 +17,7 @@ class Holdings:
     invariance: bool = True
     empties: bool = True  # An op has several results, of which some may be unwanted.
     epilogues: bool = True
+    adapters: bool = True
     plain_tiles: bool = True  # Tiles and blocks of matrices whose sizes the host knows.
 
 
@@ -27,13 +28,14 @@ def holdings(back: Backward) -> Holdings:
         batches=spec.op.batched or float32_products,
         tf32=float32_products,
         sums=bool(back.sums),
-        pre=v.keeps_pre,
-        numbers=bool(v.numbers),
+        pre=v.keeps_pre or (spec.lora and spec.backward),
+        numbers=bool(v.numbers) or spec.lora,
         any_rank=spec.op.any_rank,
         approximations=v.approximates or back.approximates,
         invariance=spec.batch_invariant,
         empties=v.keeps_pre or back.chooses,
         epilogues=v.switchable,
+        adapters=spec.lora and spec.dtype != "fp32",
     )
     if spec.op.own_kind:  # It has its own backward pass, and keeps several tensors for it.
         keeps = spec.backward and spec.op.family != "grouped_mm"

@@ -11,7 +11,7 @@ import jinja2
 from kgen.codegen import identifiers, shim, tuned_table
 from kgen.codegen.backward import Backward
 from kgen.codegen.filters import FILTERS
-from kgen.codegen.formats import format_of
+from kgen.codegen.formats import format_of, loop_format_of
 from kgen.codegen.holdings import Holdings, holdings
 from kgen.codegen.variables import Side, Variables
 from kgen.spec import interface
@@ -109,6 +109,7 @@ def _render(template: str, spec: Spec, sides: dict[str, Side] | None = None, **e
         "back": back,
         "holds": holdings(back),
         "format": format_of(spec),
+        "loop_format": loop_format_of(spec),
         "half": spec.dtype != "fp32",
         "draft": False,
         "command_for": lambda **changes: canonical_command(replace(spec, **changes)),

@@ -14,7 +14,8 @@ def facts(back: Backward) -> dict[str, object]:
     if spec.op.grouped:  # Its own shim makes the true shapes from these.
         floats = [each._replace(axes=_GROUPED_AXES[each.axes]) for each in floats]
     found = {
-        "operands": {name: axes.replace("*", "M") for name, axes in floats},
+        "operands": {name: axes.replace("*", "M") for name, axes in floats}
+        | ({"lora_a": "1K", "lora_b": "N1"} if spec.lora else {}),  # Its own shim sets the rank.
         "inputs": _inputs(v),
         "scalars": [side.label for side in v.scalars],
         "dtypes": spec.dtype != "bf16" and spec.dtypes,

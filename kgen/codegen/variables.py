@@ -51,14 +51,36 @@ class Variables:
 
     @property
     def operands(self) -> list[str]:
-        if self.spec.weights:
-            return ["a", "b", "scale"]
-        return ["a", "b"] if self.spec.op.product else ["x"]
+        return self.factors + self.thin + ["down"] * self.spec.lora
+
+    @property
+    def factors(self) -> list[str]:
+        """The operands without the adapter's."""
+        if not self.spec.op.product:
+            return ["x"]
+        return ["a", "b", "scale"] if self.spec.weights else ["a", "b"]
+
+    @property
+    def thin(self) -> list[str]:
+        """The two matrices whose product is an adapter's term."""
+        return ["low", "up"] * self.spec.lora
+
+    @property
+    def frozen(self) -> bool:
+        """No product of the module gives b a gradient."""
+        return bool(self.spec.weights) and not self.spec.lora
 
     @property
     def trained(self) -> list[str]:
         """The operands that get a gradient."""
-        return ["a"] if self.spec.weights else self.operands
+        return ["a"] if self.frozen else [name for name in self.operands if name != "scale"]
+
+    @property
+    def saved_operands(self) -> dict[str, list[str]]:
+        """Those that backward may read, each with the gradients that do. Small ones list none."""
+        found = {} if self.frozen else {"a": ["b"] + ["down"] * self.spec.lora}
+        found |= {name: ["a"] for name in self.factors[1:]}
+        return found | ({"low": ["up"], "up": [], "down": []} if self.spec.lora else {})
 
     @property
     def reads(self) -> list[str]:
@@ -76,7 +98,7 @@ class Variables:
     @property
     def ends(self) -> list[str]:
         """What a kernel needs to finish a tile."""
-        return self.writes + self.reads + self.numbers
+        return self.writes + self.reads + self.numbers + self.thin
 
     @property
     def modes(self) -> list[str]:
@@ -90,7 +112,7 @@ class Variables:
 
     @property
     def checked(self) -> list[str]:
-        return self.tensor_parameters + ["out_dtype"] * self.spec.op.product
+        return self.factors + self.reads + ["out_dtype"] * self.spec.op.product
 
     @property
     def switchable(self) -> bool:
@@ -103,6 +125,11 @@ class Variables:
         spec = self.spec
         saves_x = bool(spec.epilogue and spec.epilogue.saved == "x")
         return saves_x and spec.backward and spec.op.product
+
+    @property
+    def limited(self) -> bool:
+        """A count on the GPU cuts its product short. Only the loss's own products have one."""
+        return False
 
     @property
     def splits(self) -> bool:
@@ -124,9 +151,9 @@ class Variables:
         }
         return (
             dict.fromkeys(self.operands, "Tensor")
-            | dict.fromkeys(self.operands[2:], "Tensor?")  # Without a scale, b is wide.
+            | dict.fromkeys(self.operands[2:], "Tensor?")  # A gradient's product lacks them.
             | dict.fromkeys(self.reads, "Tensor?" if self.spec.op.product else "Tensor")
-            | dict.fromkeys(self.numbers, "float")
+            | dict.fromkeys(self.numbers + ["scaling"] * self.spec.lora, "float")
             | {name: kind for name, (kind, present) in options.items() if present}
         )
 
@@ -144,12 +171,13 @@ class Variables:
         op = self.spec.op
         named = dict(zip(self.operands, op.operands, strict=False))
         named |= {"bias": op.bias} if op.bias else {}
+        named |= {"low": "_low", "up": "lora_b", "down": "_down"} if self.spec.lora else {}
         return named | {side.name: side.label for side in self.sides.values()}
 
     @property
     def plan_options(self) -> list[str]:
         """What a product's plan depends on besides tensors."""
-        own = [name for name in self.other_parameters if name not in self.numbers]
+        own = [name for name in self.other_parameters if self.parameters[name] != "float"]
         return ["reads_bias"] * self.spec.op.scaled + own + ["tf32"] * ("fp32" in self.spec.dtypes)
 
     @property
@@ -157,7 +185,9 @@ class Variables:
         """The axes of the forward op's tensors and results, for DTensor."""
         operands = [operand.axes for operand in self.spec.op.tensors[: len(self.operands)]]
         result = self.spec.op.result
-        if self.spec.weights:  # A shard of N or of K could cut a block of scales in two.
+        if self.spec.lora:  # With no axis named, DTensor gathers every tensor.
+            operands, result = ["_"] * len(self.operands), "_"
+        elif self.spec.weights:  # A shard of N or of K could cut a block of scales in two.
             operands, result = ["*_", "__", "__"], "*_"
         return equation(operands + [result] * len(self.reads), [result] * len(self.writes))
 

@@ -37,9 +37,10 @@ def check(
 ) -> None:
     """Raises WrongResult unless all that `ours` returns is right. It is called like `step`."""
     got, torchs = partial(ours, tensors), partial(step, reference(job), tensors)
-    if job.spec.op.own_kind:
+    # The gradient of lora_a sums over both rows and columns, so no sample gives it.
+    if job.spec.op.own_kind or (job.spec.lora and grad is not None and not job.spec.epilogue):
         found = _alike(got(grad), torchs(grad))
-        exact, sizes = (_exact if job.spec.op.grouped else exact_loss)(job, tensors, grad)
+        exact, sizes = (exact_loss if job.spec.op.kind == "loss" else _exact)(job, tensors, grad)
         for name in found[0]:
             _compare(name, found[0][name].double(), found[1][name], exact[name], sizes[name])
     else:
@@ -123,8 +124,10 @@ def _magnitude(job: Job, sizes: Tensors) -> Tensor:
     total, *factors = (sizes[name] for name in op.operands)
     if factors:
         total = torch.stack([total @ (b.mT if op.weighted else b) for b in factors]).sum(0)
+    if job.spec.lora:
+        total = total + sizes["input"] @ sizes["lora_a"].mT @ sizes["lora_b"].mT
     for each in operands(job):
-        if each.name not in op.operands:
+        if each.name not in op.operands and "r" not in each.axes:
             total = total + (sizes[each.name][:, None] if each.axes == "m" else sizes[each.name])
     return total
 

@@ -16,6 +16,7 @@ from kgen.spec.variant import DTYPES
 Tensors = dict[str, Tensor]  # By the names that the public function gives them.
 
 SCALAR = 1.5  # The value of each `--input NAME:scalar`.
+RANK = 16  # Of an adapter.
 ROTATION_BYTES = 150_000_000  # Three times an H100's L2.
 MAX_SETS = 64
 
@@ -23,7 +24,7 @@ MAX_SETS = 64
 @dataclass(frozen=True)
 class Operand:
     name: str
-    axes: str  # A letter for each dimension: b, m, n, k, t (top), w (2n), or 1 to broadcast.
+    axes: str  # A letter for each dimension: b, m, n, k, t (top), w (2n), r (rank), or 1.
     transposed: bool = False
 
 
@@ -49,6 +50,7 @@ def operands(job: Job) -> list[Operand]:
         found += [Operand(name, "nk", layout[1] == "N") for name in seconds]
     else:
         found += [Operand(name, batch + "kn", layout[1] == "T") for name in seconds]
+    found += [Operand("lora_a", "rk"), Operand("lora_b", "nr")] * job.spec.lora
     found += [Operand(name, "m") for name in op.operands if name in INDICES]
     if op.bias and job.case.bias in forms:
         found.append(Operand(op.bias, forms[job.case.bias]))
@@ -67,7 +69,7 @@ def scalars(job: Job) -> dict[str, float]:
 def shape_of(job: Job, axes: str) -> list[int]:
     case = job.case
     sizes = {"b": case.batch, "m": case.m, "n": case.n, "k": case.k}
-    sizes |= {"t": case.top, "w": 2 * case.n}
+    sizes |= {"t": case.top, "w": 2 * case.n, "r": RANK}
     return [sizes.get(axis) or 1 for axis in axes]
 
 
@@ -90,7 +92,7 @@ def moved_bytes(job: Job) -> int:
 def flops(job: Job) -> int:
     op = job.spec.op
     products = op.product + op.gated + (op.family == "experts")
-    products *= (2 if job.spec.weights else 3) if job.backward else 1
+    products *= (2 if job.spec.weights or job.spec.lora else 3) if job.backward else 1
     return 2 * prod(shape_of(job, "tmnk" if op.grouped else "bmnk")) * products
 
 
@@ -128,7 +130,8 @@ def _make(job: Job, operand: Operand, seed: int | None) -> Tensor:
         # A product near 1 stays in fp16's range, and hides neither a bias nor an activation.
         is_second_factor = {"k", "n"} <= set(operand.axes.replace("w", "n"))
         depth = job.case.n if operand.name == "down_weight" else job.case.k or 1
-        tensor.normal_(std=depth**-0.5 if is_second_factor else 1, generator=generator)
+        std = {"rk": depth**-0.5, "nr": RANK**-0.5}.get(operand.axes, 1)
+        tensor.normal_(std=depth**-0.5 if is_second_factor else std, generator=generator)
         tensor = tensor.softmax(1) if operand.name == "top_k_weights" else tensor
     return tensor.mT if operand.transposed else tensor
 

@@ -14,13 +14,13 @@ LOGITS_AT_ONCE = 2**27
 def exact_loss(job: Job, tensors: Tensors, grad: Tensor | None) -> tuple[Tensors, Tensors]:
     """The mean loss and, given `grad`, each gradient; and then |A| @ |B| for each of them."""
     wide = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()}
-    rows, tokens = max(1, LOGITS_AT_ONCE // job.case.n), job.case.m
+    rows, tokens = max(1, LOGITS_AT_ONCE // job.case.n), int((wide["target"] >= 0).sum())
     exact, of_input = dict[str, Tensor](), []
     for input, target in zip(wide["input"].split(rows), wide["target"].split(rows), strict=True):
         chunk = wide | {"input": input, "target": target}
         found = step(reference(job), chunk, None if grad is None else grad.double())
         for name, part in found.items():
-            part *= len(input) / tokens
+            part *= int((target >= 0).sum()) / tokens
             if name == "input":
                 of_input.append(part)
             else:

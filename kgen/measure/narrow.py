@@ -41,4 +41,5 @@ def only_wide(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def frozen(tensors: dict[str, Tensor]) -> tuple[str, ...]:
-    return ("weight", PACKED, SCALE) if PACKED in tensors else ()
+    """Neither a narrow weight nor one under an adapter is trained."""
+    return ("weight", PACKED, SCALE) if PACKED in tensors or "lora_a" in tensors else ()

@@ -39,6 +39,7 @@ SPEC_PARAMETERS: list[click.Parameter] = [
         metavar="KIND",
         help=f"For linear: a narrow weight with scales. One of {', '.join(WEIGHTS)}.",
     ),
+    click.Option(["--lora"], is_flag=True, help="For linear: add a low-rank adapter's term."),
     click.Option(["--backward/--no-backward"], default=True, help="Include autograd (default)."),
     click.Option(
         ["--batch-invariant"],
@@ -83,6 +84,7 @@ def accepted_flags(op: Op) -> list[str]:
         "--epilogue": open_epilogue,
         "--input": open_epilogue,
         "--weights": op.name == "linear",
+        "--lora": op.name == "linear",
     }
     return [flag for flag, makes_sense in accepted.items() if makes_sense]
 
@@ -102,6 +104,7 @@ def make_spec(
     shared: bool = False,
     shim: bool = True,
     weights: str | None = None,
+    lora: bool = False,
 ) -> Spec:
     """Validates the flags. Every spelling of one variant gives the same Spec."""
     chosen = OPS[_choose("OP", op, OPS)]
@@ -113,6 +116,7 @@ def make_spec(
         "--input": bool(inputs),
         "--name": name is not None,
         "--weights": weights is not None,
+        "--lora": lora,
     }
     _check_combination(chosen, [flag for flag, is_given in given.items() if is_given])
     if name is not None:
@@ -132,6 +136,7 @@ def make_spec(
         cpu=None if cpu is None else _choose("--cpu", cpu, ["torch"]),
         shared=shared,
         shim=shim,
+        lora=lora,
         weights=None if weights is None else WEIGHTS[_choose("--weights", weights, WEIGHTS)],
     )
     if expression is not None:
@@ -165,6 +170,8 @@ def canonical_command(spec: Spec) -> str:
         words.append(f"--bias {spec.bias}")
     if spec.weights:
         words.append(f"--weights {spec.weights.name}")
+    if spec.lora:
+        words.append("--lora")
     words.append(f"--dtype {spec.dtype}")
     if spec.activation:
         words.append(f"--activation {spec.activation}")
@@ -201,11 +208,12 @@ def _check_combination(op: Op, given: list[str]) -> None:
             "--activation and --epilogue exclude each other. Call the activation in the "
             'expression, as in --epilogue "gelu(x) + skip".'
         )
-    if "--weights" in given and "--batch-invariant" in given:
-        raise UsageError(
-            "--weights and --batch-invariant exclude each other: the number of rows decides "
-            "whether a weight is rounded before its product. Leave one out."
-        )
+    for flag in ("--weights", "--lora") if "--batch-invariant" in given else ():
+        if flag in given:
+            raise UsageError(
+                f"{flag} and --batch-invariant exclude each other: the number of rows decides "
+                "how such a product is rounded and summed. Leave one out."
+            )
     if "--epilogue" not in given and not (op.product or op.expression):
         raise UsageError(
             f"{op.name} needs --epilogue and --name, as in: "

@@ -24,10 +24,16 @@ def parameters(spec: Spec) -> list[Parameter]:
     if spec.weights:
         found[1] = found[1]._replace(shape=spec.weights.shape)
         found.append(Parameter("scale", "Tensor", shape=spec.weights.scales))
+    if spec.lora:
+        found.append(Parameter("lora_a", "Tensor", shape="(r, K)"))
+        found.append(Parameter("lora_b", "Tensor", shape="(N, r)"))
     if op.bias and op.weighted:
         found.append(Parameter(op.bias, "Tensor | None", "None", "(N,)"))
     elif op.bias and spec.bias:
         found.insert(0, Parameter(op.bias, "Tensor", shape=_form_shape(spec, spec.bias)))
+    if spec.lora:
+        found.append(Parameter("scaling", "float", "1.0", keyword_only=True))
+        found.append(Parameter("lora_input", "Tensor | None", "None", "(..., K)", True))
     if op.product and not op.gated:
         found.append(Parameter("out_dtype", "torch.dtype | None", "None", None, op.weighted))
     found += _input_parameters(spec)
@@ -88,13 +94,15 @@ def formula(spec: Spec) -> str:
         x = f"{x}.T + bias"
     elif op.scaled:
         x = f"beta * input + alpha * ({x})"
+    if spec.lora:
+        x += " + lora_input @ lora_a.T @ lora_b.T * scaling"
     if spec.activation:
         return f"{spec.activation}({x})"
     return f"{spec.expression}, where x = {x}," if spec.expression else x
 
 
 def summary(spec: Spec) -> str:
-    if spec.epilogue or spec.op.own_kind or spec.weights:
+    if spec.epilogue or spec.op.own_kind or spec.weights or spec.lora:
         return f"{formula(spec).rstrip(',')}."
     return f"{formula(spec)}, as {spec.op.equals} computes it."
 

@@ -12,6 +12,8 @@ def why_not_aten(spec: Spec) -> str | None:
         return f"torch has no product that does what those of {spec.op.name} do"
     if spec.weights:
         return "torch has no product that reads a narrow weight"
+    if spec.lora:
+        return "torch has no product that adds an adapter's term"
     if spec.batch_invariant:
         return "torch's order of summation depends on M, which --batch-invariant forbids"
     return "torch has no product that fuses this module's epilogue" if spec.epilogue else None

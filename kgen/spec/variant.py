@@ -29,6 +29,7 @@ class Spec:
     shim: bool = True
     tuning: tuple[Entry, ...] = ()
     weights: Weights | None = None
+    lora: bool = False
 
     @property
     def name(self) -> str:
@@ -43,12 +44,13 @@ class Spec:
 
     @property
     def _stem(self) -> str:
-        return f"{self.op.name}_{self.weights.name}" if self.weights else self.op.name
+        parts = self.op.name, self.weights and self.weights.name, "lora" * self.lora
+        return "_".join(filter(None, parts))
 
     @property
     def layer(self) -> str | None:
         """The name of the nn.Module, for the op that has one."""
-        if self.op.name != "linear":
+        if self.op.name != "linear" or self.lora:
             return None
         name = "".join(word[:1].upper() + word[1:] for word in self.function.split("_"))
         return f"{name}Layer" if name == self.function else name

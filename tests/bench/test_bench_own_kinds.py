@@ -93,3 +93,14 @@ def test_torch_is_timed_on_exactly_what_a_narrow_weight_means(job_of, kind, bits
     )
     assert step(reference(job), tensors, make_grad(job)).keys() == {RESULT, "input", "bias"}
     assert input_bytes(job) == 2 * (4 * 256 + 24) + 24 * 256 * bits // 8
+
+
+@pytest.mark.parametrize("name", ["input", "lora_a", "lora_b"])
+def test_a_fault_in_any_gradient_under_an_adapter_fails(job_of, name):
+    job = job_of("linear --lora", "300,24,32", backward=True)
+    tensors, grad, right = make_inputs(job), make_grad(job), partial(step, reference(job))
+    check(job, right, tensors, grad)
+    found = right(tensors, grad)
+    found[name][-1, -1] += found[name].abs().max() / 4
+    with pytest.raises(WrongResult, match=f"{name} is off at 1 of"):
+        check(job, lambda *_: found, tensors, grad)

@@ -29,8 +29,11 @@ OWN_KINDS = [
     "experts --dtype fp16 --activation relu --no-backward",
     "experts --dtype fp32 --activation gelu_tanh --name experts_with_a_name_that_breaks_lines",
 ]
-NARROW = [
+LAYERS = [
     "linear --weights int4",
+    "linear --lora",
+    "linear --lora --dtype fp32 --no-backward --cpu torch",
+    "linear --lora --weights fp8 --dtype any --activation silu --cpu torch",
     "linear --weights fp8 --dtype any --activation gelu --cpu torch",
     "linear --weights int8 --dtype fp32 --no-backward",
     "linear --weights int4 --dtype fp16 --name a_narrow_layer_with_a_name_that_breaks_lines "
@@ -47,7 +50,7 @@ CHECKS = [
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["", "--shared"])
 @pytest.mark.parametrize(
-    "commands", [COMMANDS, OWN_KINDS, NARROW], ids=["products", "own kinds", "narrow"]
+    "commands", [COMMANDS, OWN_KINDS, LAYERS], ids=["products", "own kinds", "layers"]
 )
 def test_a_repos_checks_find_nothing(kgen, tmp_path, commands, form):
     for command in commands:

@@ -128,8 +128,11 @@ def pinned_groups(module, number):
 
 
 @contextmanager
-def in_registers(module, number=None, slices=1, **changes):
-    """Widens a narrow weight in the K loop, with that tile of the module's or with a small one."""
+def in_registers(module, number=None, slices=1, first=True, **changes):
+    """Widens a narrow weight in the K loop, with that tile of the module's or with a small one.
+
+    Without `first`, other products may run too, as an adapter's do.
+    """
     rt = runtime(module)
     small = rt._Tile(16, 64, 128, 4, 3, 1, False, False, True)._replace(**changes)
     assert len(module._NARROW_TILES) <= NARROW_TILES, "a tile would go untested"
@@ -140,29 +143,30 @@ def in_registers(module, number=None, slices=1, **changes):
 
     with _choosing_narrow(module, choose) as launched:
         yield
-    assert (SLICE in {launch.kernel for launch in launched}) == (slices > 1)
-    assert products_among(launched)[0].kernel == launched[0].kernel
+    assert not first or launched[0].kernel == (SLICE if slices > 1 else PRODUCT)
 
 
 @contextmanager
-def in_memory(module, most_bytes=2**27):
+def in_memory(module, most_bytes=2**27, first=True):
     """Widens a narrow weight into scratch, that many bytes at a time. Yields the launches."""
     with (
         mock.patch.object(module, "_MOST_WIDENED", most_bytes),
         _choosing_narrow(module, lambda *problems: None) as launched,
     ):
         yield launched
-    assert launched[0].kernel == WIDEN
+    assert WIDEN in [launch.kernel for launch in launched[: 1 if first else None]]
 
 
 @contextmanager
 def _choosing_narrow(module, choose):
+    chosen = mock.Mock(side_effect=choose)
     with (
-        mock.patch.object(module, "_choose_narrow", choose, create=True),
+        mock.patch.object(module, "_choose_narrow", chosen),
         mock.patch.object(runtime(module)._machine, "plans", {}),
         launches(module) as launched,
     ):
         yield launched
+    assert chosen.called
 
 
 @contextmanager

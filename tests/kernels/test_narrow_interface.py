@@ -71,8 +71,9 @@ def test_backward_keeps_the_weight_narrow():
 
 
 def test_flops_are_those_of_the_wide_layer():
+    function = function_of(module_of("int4"))  # A counter knows only the ops made before it.
     with FlopCounterMode(display=False) as counter:
-        step(function_of(module_of("int4")), arguments())
+        step(function, arguments())
     assert counter.get_total_flops() == 2 * 2 * 6 * 40 * 256
 
 

@@ -51,7 +51,9 @@ def test_sizes_that_are_no_multiple_of_a_tile(kind, layout, n, k, path):
 
 
 @pytest.mark.parametrize("number", [0, *slow(*range(1, NARROW_TILES))])
-@pytest.mark.parametrize("kind, layout", [*FINEST.items(), ("int4", 32)])
+@pytest.mark.parametrize(
+    "kind, layout", [*FINEST.items(), ("int4", 32), ("int8", "row"), ("fp8", "row")]
+)
 def test_every_tile(kind, layout, number):
     """Triton has compiled one such tile wrongly, so on a GPU the loop runs long."""
     with in_registers(module := module_of(kind), number):

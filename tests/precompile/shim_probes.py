@@ -104,11 +104,14 @@ def compile_every_tile(name, share, transposed):
 
     x = torch.empty(1024, 1024, dtype=torch.bfloat16)
     with _never_launching(name, "h100") as module:
-        tiles = module._TILES[share::3]
+        tiles, call = module._TILES[share::3], getattr(module, name.removesuffix("_bf16"))
+        if "lora" in name:  # Its product with the adapter alone.
+            low, up = x[:, :16].contiguous(), x[:16].T if transposed else x[:, :16].contiguous()
+            call = lambda a, b, bias: module._run(a, b, low, up, None, bias, 1.0, None)  # noqa: E731
         for tile in tiles:
             module._machine.plans.clear()
             module._choose = lambda problem, tile=tile: module._Schedule(*problem.fitted([tile]))
-            getattr(module, name.removesuffix("_bf16"))(x, x.T if transposed else x, x[0])
+            call(x, x.T if transposed else x, x[0])
     return len(tiles)
 
 

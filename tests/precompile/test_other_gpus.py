@@ -24,6 +24,8 @@ OWN_KINDS = {
     "linear_cross_entropy_bf16": ("8192,128256,2048", "16,128256,2048", {"no_bias": True}),
     "grouped_mm_bf16": ("8,16384,4096,2048", "64,64,1024,2048", {}),
     "experts_bf16": ("128,8192,768,2048", "128,16,768,2048", {"top": 8}),
+    "linear_lora_bf16": ("8192,4096,4096", "16,4096,4096", {"rank": 16, "frozen": "weight"}),
+    "linear_int4_lora_bf16": ("8192,4096,4096", "16,4096,4096", {"rank": 12}),
 }
 
 
@@ -65,7 +67,15 @@ def is_serialised(kernel):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("share", range(3))
-@pytest.mark.parametrize("name, transposed", [("linear_gelu_tanh_bf16", 0), ("linear_bf16", 1)])
+@pytest.mark.parametrize(
+    "name, transposed",
+    [
+        ("linear_gelu_tanh_bf16", 0),
+        ("linear_bf16", 1),
+        ("linear_lora_bf16", 0),
+        ("linear_lora_bf16", 1),
+    ],
+)
 def test_no_tile_spills_or_is_serialised_on_hopper(apart, cache, name, transposed, share):
     tiles = apart(compile_every_tile, name, share, transposed)
     kernels = products(cache, "sm_90")
@@ -98,12 +108,12 @@ def test_fp32_fits_and_is_never_tf32(apart, cache, arch):
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90"])
 @pytest.mark.parametrize("name", OWN_KINDS)
-def test_the_loss_and_the_grouped_ops_fit_and_use_tensor_cores(apart, cache, name, arch):
+def test_the_loss_groups_and_adapters_fit_and_use_tensor_cores(apart, cache, name, arch):
     (gpu, _, instruction), (training, decoding, flags) = TARGETS[arch], OWN_KINDS[name]
     apart(compile_kernels, name, training, gpu=gpu, backward=True, grad="dense", **flags)
     apart(compile_kernels, name, decoding, gpu=gpu, **flags)
     kernels = products(cache, arch)
-    assert {kernel.stem for kernel in kernels} & {"_logits_kernel", "_grouped_kernel"}
+    assert "lora" in name or {x.stem for x in kernels} & {"_logits_kernel", "_grouped_kernel"}
     for kernel in kernels:
         assert instruction in assembly(kernel, arch)
         assert arch != "sm_90" or not is_serialised(kernel), kernel

@@ -34,6 +34,11 @@ from kgen.vendor.stamp import stamp
             "linear_int4_gelu_bf16",
             "linear --weights int4 --dtype bf16 --activation gelu",
         ),
+        (
+            "linear --activation gelu --lora --weights int4",
+            "linear_int4_lora_gelu_bf16",
+            "linear --weights int4 --lora --dtype bf16 --activation gelu",
+        ),
         ("mul_relu", "mul_relu_bf16", "mul_relu --dtype bf16"),
         (
             "pointwise --name gate --input y:Mx1 --epilogue 'relu( (x*y) )'",
@@ -79,6 +84,8 @@ def test_default_bias():
         ("linear --weights fp8 --batch-invariant", "exclude each other"),
         ("linear --weights fp8 --name f --epilogue x*scale --input scale:column", "an argument"),
         ("linear --weights fp8 --name quantize", "already used"),
+        ("swiglu --lora", "swiglu takes no --lora"),
+        ("linear --lora --batch-invariant", "exclude each other"),
         ("mm --input y:row", "needs an --epilogue"),
         ("mm --activation relu --epilogue x --name f", "exclude each other"),
     ],

@@ -1,4 +1,4 @@
-"""`kgen tune` on a layer with a narrow weight."""
+"""`kgen tune` on a layer with a narrow weight or an adapter."""
 
 from pathlib import Path
 
@@ -54,3 +54,10 @@ def test_a_line_for_a_narrow_weight_fits_only_its_own_format():
 def test_a_tile_that_the_kernel_cannot_run_is_refused(old, new):
     with pytest.raises(ValueError, match="math=int4 needs"):
         Entry.parse(LINE.replace(old, new))
+
+
+@pytest.mark.slow
+def test_each_product_under_an_adapter_is_tuned_and_its_candidates_are_right(kgen, clock):
+    kgen("emit linear --lora --no-shim -o .")
+    output = kgen("tune linear_lora_bf16.py --shape 72,40,56 --backward")
+    assert output.count("3 candidates, 0 dropped") == output.count("planner stays") == 6

@@ -1,0 +1,190 @@
+"""A layer with an adapter gives torch's values and gradients, on every path."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from adapters import LORA, SCALING, assert_right, by_torch, function_of, lora_inputs
+from narrow import FINEST, narrow_weight
+from paths import (
+    NARROW_TILES,
+    forced_gradients,
+    in_memory,
+    in_registers,
+    pinned,
+    pretending,
+    runtime,
+)
+from support import DTYPES, ON_GPU, assert_within_bound, load, slow, tf32_allowed
+
+BF16, FP16, FP32 = DTYPES.values()
+ANY_DTYPE = f"{LORA} --dtype any"
+DROPOUT = pytest.mark.parametrize("dropout", [False, True], ids=["one input", "two inputs"])
+TILES = 21
+
+
+def assert_result_right(function, inputs, exact_weight=None):
+    assert_right(function, inputs, frozen=list(inputs), exact_weight=exact_weight)
+
+
+def on_narrow(function, kind, inputs):
+    """The function on a narrow weight in place of the inputs' own, and that weight in float64."""
+    weight, scale, exact = narrow_weight(kind, FINEST[kind], *inputs["weight"].shape)
+    inputs["weight"] = exact.to(inputs["input"].dtype)
+    return lambda **given: function(**given | {"weight": weight, "scale": scale}), exact
+
+
+@DROPOUT
+@pytest.mark.parametrize(
+    "path", ["pointer", "tma", *slow("pointer split", "tma split", "tma tail")]
+)
+def test_the_term_is_added_once_on_each_path(path, dropout):
+    inputs = lora_inputs(136, 80, 80, dropout=dropout)
+    with forced_gradients(load(LORA), path):
+        assert_right(function_of(), inputs)
+
+
+@pytest.mark.parametrize("path", ["tma", *slow("pointer")])
+@pytest.mark.parametrize("rank", [1, 12, *slow(8, 40, 256)])
+def test_any_rank_with_sizes_that_tma_cannot_read(rank, path):
+    with forced_gradients(load(LORA), path):
+        assert_right(function_of(), lora_inputs(70, 77, 75, rank), frozen=["weight"])
+
+
+@pytest.mark.parametrize("number", [0, *slow(*range(1, TILES))])
+def test_every_tile(number):
+    module = load(LORA)
+    assert len(runtime(module)._TILES) == TILES, "a tile would go untested"
+    inputs = lora_inputs(*((700, 712, 1024, 72) if ON_GPU else (70, 72, 64, 24)))
+    with pinned(module, runtime(module)._TILES[number]):
+        assert_result_right(function_of(), inputs)
+
+
+@pytest.mark.parametrize("name", ["weight", *slow("input", "lora_a", "lora_b")])
+def test_a_transposed_tensor(name):
+    inputs = lora_inputs(72)
+    inputs[name] = inputs[name].T.contiguous().T
+    with forced_gradients(load(LORA), "tma"):
+        assert_right(function_of(), inputs)
+
+
+@pytest.mark.slow
+@DROPOUT
+@pytest.mark.parametrize("dtype", [FP16, FP32], ids=str)
+def test_the_other_dtypes(dtype, dropout):
+    inputs = lora_inputs((4, 300) if ON_GPU else (2, 20), rank=12, dtype=dtype, dropout=dropout)
+    assert_right(function_of(ANY_DTYPE), inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["planes", "planes split"])
+def test_float32_as_planes(path):
+    with forced_gradients(load(command := f"{LORA} --dtype fp32"), path):
+        assert_right(function_of(command), lora_inputs(136, 128, 128, dtype=FP32), ["weight"])
+
+
+@pytest.mark.gpu
+def test_tf32_at_a_size_that_would_take_the_largest_tile():
+    inputs = lora_inputs(4096, 4096, 512, dtype=FP32)
+    with tf32_allowed():
+        assert_result_right(function_of(ANY_DTYPE), inputs)
+
+
+def test_at_the_start_of_training_only_lora_b_has_a_gradient():
+    inputs = lora_inputs()
+    inputs["lora_b"].zero_()
+    found = assert_right(function_of(), inputs, frozen=["weight", "bias"])
+    assert found["lora_b"].any() and not found["lora_a"].any()
+
+
+def test_a_long_k_on_few_rows():
+    with pretending(load(LORA), sms=132):
+        assert_right(function_of(), lora_inputs(2, 40, 4096, 8), frozen=["weight"])
+
+
+@pytest.mark.parametrize("m, n, k", [(0, 8, 8), (3, 0, 8), (3, 8, 0)])
+def test_empty_sizes(m, n, k):
+    assert_right(function_of(), lora_inputs(m, n, k))
+
+
+def test_a_nan_in_the_adapter_reaches_only_its_column():
+    inputs = lora_inputs(72, rank=8)
+    inputs["lora_b"][5, 2] = torch.nan
+    with forced_gradients(load(LORA), "tma"):
+        assert_result_right(function_of(), inputs)
+
+
+@DROPOUT
+def test_an_activation_applies_to_the_whole_sum(dropout):
+    function = function_of(f"{LORA} --activation gelu")
+    assert_right(function, lora_inputs(dropout=dropout), then=F.gelu)
+    only_adapter = ["input", "weight", "bias", "lora_b", "lora_input"]
+    assert_right(function, lora_inputs(dropout=dropout), only_adapter, then=F.gelu)
+
+
+@pytest.mark.slow
+def test_an_epilogues_inputs_may_have_the_adapters_own_names():
+    names = "low", "up", "down", "rank", "adapter"
+    flags = " ".join(f"--input {name}:scalar" for name in names)
+    function = function_of(f"{LORA} --name f --epilogue x*{'*'.join(names)} {flags}")
+    numbers = dict(zip(names, (2, 4, 0.5, 8, 0.25), strict=True))
+    assert_right(partial(function, **numbers), lora_inputs(), then=lambda x: x * 8)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [in_registers, in_memory, *slow(partial(in_registers, slices=2))],
+    ids=["registers", "memory", "split"],
+)
+@pytest.mark.parametrize("kind", ["int4", *slow("int8", "fp8")])
+def test_a_narrow_weights_scale_never_touches_the_adapter(kind, path):
+    command, inputs = f"{LORA} --weights {kind}", lora_inputs(5, 72, 256, 12)
+    function, exact = on_narrow(function_of(command), kind, inputs)
+    with path(load(command), first=False):
+        assert_right(function, inputs, ["weight"], exact_weight=exact)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(NARROW_TILES))
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_every_tile_of_a_narrow_weight(kind, number):
+    command = f"{LORA} --weights {kind}"
+    inputs = lora_inputs(*((150, 400, 1024) if ON_GPU else (20, 72, 128)), rank=24)
+    function, exact = on_narrow(function_of(command), kind, inputs)
+    with in_registers(load(command), number, first=False):
+        assert_result_right(function, inputs, exact)
+
+
+@pytest.mark.slow
+@DROPOUT
+def test_a_narrow_weight_that_is_widened_in_parts_under_an_activation(dropout):
+    command = f"{LORA} --weights int4 --activation silu"
+    inputs = lora_inputs(6, 520, 128, 520, dropout=dropout)  # A rank that equals N.
+    function, exact = on_narrow(function_of(command), "int4", inputs)
+    with in_memory(load(command), 256 * 128 * 2, first=False):
+        assert_right(function, inputs, ["weight"], F.silu, exact)
+
+
+@pytest.mark.slow
+@DROPOUT
+def test_second_derivatives(dropout):
+    inputs = lora_inputs(5, 8, 12, 3, FP32, dropout)
+
+    def penalty(function, change=torch.Tensor.detach):
+        leaves = {name: change(x).requires_grad_() for name, x in inputs.items()}
+        total = function(**leaves, scaling=SCALING).square().sum()
+        grads = torch.autograd.grad(total, [*leaves.values()], create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in grads[:4]), [*leaves.values()])
+
+    del inputs["bias"]
+    exact = penalty(by_torch, torch.Tensor.double)
+    sizes = penalty(by_torch, lambda x: x.double().abs())
+    for found in zip(penalty(function_of(ANY_DTYPE)), penalty(by_torch), exact, sizes, strict=True):
+        assert_within_bound(*found[:3], found[3].detach())
+
+
+@pytest.mark.gpu
+@DROPOUT
+def test_a_real_layer_as_planned(dropout):
+    assert_right(function_of(), lora_inputs((4, 1100), 2048, 1024, dropout=dropout), ["weight"])
