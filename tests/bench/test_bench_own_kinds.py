@@ -1,4 +1,4 @@
-"""`kgen bench` on the loss, groups and narrow weights: their inputs, their baselines and their check."""
+"""`kgen bench` beyond plain products: the inputs, the baselines and the check."""
 
 import json
 from functools import partial

@@ -170,6 +170,32 @@ def _choosing_narrow(module, choose):
 
 
 @contextmanager
+def poisoned(module):
+    """Fills with NaN all that the module allocates and does not set."""
+
+    def poisoning(make):
+        def filled(*arguments, **options):
+            made = make(*arguments, **options)
+            return made.fill_(torch.nan) if made.is_floating_point() else made
+
+        return filled
+
+    def allocate(plan, name, *arguments):
+        stand_in = real(plan, name, *arguments)
+        plan.buffers[name] = poisoning(plan.buffers[name])
+        return stand_in
+
+    rt = runtime(module)
+    real = rt._Plan.allocate
+    with (
+        mock.patch.object(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty)),
+        mock.patch.object(rt._Plan, "allocate", allocate),
+        mock.patch.object(rt._machine, "plans", {}),
+    ):
+        yield
+
+
+@contextmanager
 def pretending(module, **description):
     """Changes the `arch`, `sms` or `shared` that the planner sees."""
     machine = runtime(module)._machine

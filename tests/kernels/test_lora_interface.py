@@ -103,6 +103,14 @@ def test_under_autocast_it_is_as_accurate_as_peft(dropout):
         assert_within_bound(*found)
 
 
+@pytest.mark.slow
+def test_autocast_leaves_the_adapter_alone_where_out_dtype_spares_the_input():
+    function, inputs = function_of(f"{LORA} --dtype any"), lora_inputs(dtype=torch.float32)
+    with torch.autocast(DEVICE, BF16):
+        found = function(**inputs, out_dtype=torch.float32)
+    assert_same(found, function(**inputs))
+
+
 @pytest.mark.parametrize("dropout", [False, *slow(True)])
 @pytest.mark.parametrize("command", [LORA, *slow(f"{LORA} --activation gelu")])
 def test_it_compiles_whole_with_a_dynamic_number_of_rows(command, dropout):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from losses import ANY_DTYPE, LOSS, assert_right, loss_inputs, loss_of, scratch_for, step
-from paths import forced_gradients
+from paths import forced_gradients, poisoned
 from support import DEVICE, DTYPES, load, slow
 
 BF16, FP16, FP32 = DTYPES.values()
@@ -11,14 +11,9 @@ TOKENS = 900
 
 
 @pytest.fixture(autouse=True)
-def unwritten_memory_is_nan(monkeypatch):
-    real = torch.Tensor.new_empty
-
-    def poisoned(self, *arguments, **options):
-        made = real(self, *arguments, **options)
-        return made.fill_(torch.nan) if made.is_floating_point() else made
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+def unwritten_memory_is_nan():
+    with poisoned(load(LOSS)):
+        yield
 
 
 def masked(counted, ignore_index=-100, **options):
@@ -33,6 +28,7 @@ def masked(counted, ignore_index=-100, **options):
     [
         (270, 384, {}),
         (100, 1024, {}),
+        (130, 120, {}),  # No chunk starts at a multiple of a step of K.
         *slow((0, 384, {"reduction": "sum"}), (256, 128, {"label_smoothing": 0.1})),
         *slow((1, 384, {"ignore_index": 3}), (513, 640, {"reduction": "none"})),
         *slow((300, 1024, {"reduction": "none"}), (300, 384, {"frozen": ["input"]})),
