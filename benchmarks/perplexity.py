@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from kgen.measure.contenders import load_module
 
 WINDOW = 1024
-FORMATS = [("fp8", None), ("int8", None), ("int4", 32), ("int4", 64), ("int4", None)]
+FORMATS = [("fp8", None), ("int8", None), ("int4", 32), ("int4", 64)]
 
 
 def quantized(model: Any, layer: Any, group: int | None, grouped: bool) -> Any:
