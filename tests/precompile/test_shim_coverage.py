@@ -262,5 +262,7 @@ def test_the_callers_modes_neither_matter_nor_change(apart, mode):
 @pytest.mark.parametrize("path", sorted(GENERATED.glob("*_precompile.py")), ids=lambda p: p.stem)
 def test_every_shim_plans_the_shape_that_its_help_describes(apart, path):
     name = path.stem.removesuffix("_precompile")
-    axes = re.search(r"([BMNK,]+):\s+each", apart(command, name, "--help").out)[1]
-    assert apart(planned, name, re.sub("[BMNK]", "64", axes), gpu="a100")
+    usage = apart(command, name, "--help").out
+    axes = re.search(r"([BMNK,]+):\s+each", usage)[1]
+    required = {flag: 2 for flag in ("top", "rank") if f" --{flag} " in usage}
+    assert apart(planned, name, re.sub("[BMNK]", "128", axes), gpu="a100", **required)

@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from functools import cache
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -62,6 +63,7 @@ def clock(monkeypatch):
         return len(calls) * (clock.ms(entries[0].schedule) if entries else 1.0)
 
     monkeypatch.setattr(search, "contender", contender)
+    monkeypatch.setattr(search, "_seeds", count(1000))  # Whatever tests ran before.
     monkeypatch.setattr(timing, "capture", capture)
     monkeypatch.setattr(timing, "replay_ms", lambda graph, count: graph)
     monkeypatch.setattr(trial, "render_module", render_once)

@@ -44,7 +44,7 @@ def test_a_header_of_the_first_release_opens_whole():
     ("line", "old", "new", "message"),
     [
         (SLICED, "sm_90", 'sm_90"', "architecture"),
-        (SLICED, "math=half", "math=int8", "math must be one of"),
+        (SLICED, "math=half", "math=int2", "math must be one of"),
         (SLICED, "NT", "NX", "layout must be one of"),
         (SLICED, "sms=132", "sms=0", "sms must be written like 4"),
         (SLICED, "n=4096", "n=" + "9" * 5000, "n must be written like"),
