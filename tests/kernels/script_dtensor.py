@@ -10,9 +10,11 @@ import traceback
 from datetime import timedelta
 from functools import partial
 
+import adapters
 import groups
 import interpreter_patch
 import losses
+import narrow
 import pytest
 import torch
 import torch.distributed as dist
@@ -35,6 +37,7 @@ GROUPS = {
     "pointwise": [GATE, "mul_relu --dtype fp32"],
 }
 OWN_KINDS = {"loss": losses.LOSS, "groups": "grouped_mm", "experts": "experts"}
+OWN_KINDS |= {"adapter": adapters.LORA, "narrow": "linear --weights int8"}
 
 
 def fp32(*shape):
@@ -170,6 +173,10 @@ def placement_checks(mesh, *subjects):
                     yield f"{name}, {placements}", check
 
 
+def function_of(module):
+    return getattr(module, [name for name in module.__all__ if name != "quantize"][-1])
+
+
 def check_gathered(mesh, module, assert_right, inputs, placements, **options):
     """Autograd leads back through the placements, so the usual check of gradients serves."""
     from torch.distributed.tensor import DTensor, Replicate
@@ -183,7 +190,7 @@ def check_gathered(mesh, module, assert_right, inputs, placements, **options):
 
     def function(**arguments):
         arguments |= {name: placed(arguments[name], p) for name, p in placements.items()}
-        return getattr(module, module.__all__[-1])(**arguments).full_tensor()
+        return function_of(module)(**arguments).full_tensor()
 
     with launches(module) as launched:
         assert_right(function, inputs=inputs, **options)
@@ -201,9 +208,9 @@ def check_mixed(mesh, module, inputs, plain):
     """A plain tensor could be whole or a shard, so to guess would be wrong."""
     from torch.distributed.tensor import Replicate
 
-    given = {name: spread(x, mesh, Replicate()) for name, x in inputs.items()}
+    given = {name: spread(x, mesh, Replicate()).detach() for name, x in inputs.items()}
     with pytest.raises(RuntimeError, match="mixed torch.Tensor and DTensor"):
-        getattr(module, module.__all__[-1])(**given | {plain: inputs[plain]})
+        function_of(module)(**given | {plain: inputs[plain]})
 
 
 def own_calls(group):
@@ -212,6 +219,19 @@ def own_calls(group):
         forms = [groups.grouped_inputs([2, 0, 5], 9, 11, along_k=each) for each in (False, True)]
         check = partial(groups.assert_right, reference=groups.grouped_by_torch)
         return check, [(inputs, {}) for inputs in forms]
+    if group == "adapter":
+        calls = [adapters.lora_inputs(6, 9, 11, 3, dropout=each) for each in (False, True)]
+        return adapters.assert_right, [(inputs, {}) for inputs in calls]
+    if group == "narrow":
+        weight, scale, exact = narrow.narrow_weight("int8", 128, 9, 256)
+
+        def check(function, inputs):
+            narrow.assert_right(
+                function, *map(inputs.get, names), exact, inputs["bias"], train=True
+            )
+
+        names, inputs = ("input", "weight", "scale"), (randn(5, 256), weight, scale)
+        return check, [(dict(zip(names, inputs, strict=True), bias=randn(9)), {})]
     if group == "experts":
         inputs = groups.expert_inputs(7, 3, 2, 11, 9)
         check = partial(groups.assert_right, reference=groups.experts_by_torch)
