@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from groups import step
-from support import assert_within_bound, load, randn
+from support import assert_each_within_bound, load, randn
 
 LORA = "linear --lora"
 SCALING = 1.7  # No power of two, so it would show a rounding too many.
@@ -42,9 +42,5 @@ def assert_right(function, inputs, frozen=(), then=None, exact_weight=None):
     exact = step(by_torch, inputs, change=torch.Tensor.double, then=then, **options)
     sizes = step(by_torch, inputs, change=lambda x: x.double().abs(), **options)
     assert ours.keys() == exact.keys()
-    for name in exact:
-        try:
-            assert_within_bound(ours[name], torchs[name], exact[name], sizes[name].nan_to_num(0, 0))
-        except AssertionError as error:
-            raise AssertionError(f"{name}: {error}") from None
+    assert_each_within_bound(ours, torchs, exact, sizes)
     return ours

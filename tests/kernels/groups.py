@@ -4,7 +4,7 @@ import itertools
 
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_within_bound, load, randn
+from support import DEVICE, assert_each_within_bound, load, randn
 
 ACTIVATIONS = {
     "silu": F.silu,
@@ -87,9 +87,5 @@ def assert_right(function, reference, inputs, grad=None, frozen=(), **options):
         step(reference, inputs, grad, frozen, change, **options)
         for change in (torch.Tensor.detach, torch.Tensor.double, lambda x: x.double().abs())
     )
-    for name in exact:
-        try:
-            assert_within_bound(ours[name], torchs[name], exact[name], sizes[name].nan_to_num(0, 0))
-        except AssertionError as error:
-            raise AssertionError(f"{name}: {error}") from None
+    assert_each_within_bound(ours, torchs, exact, sizes)
     return ours

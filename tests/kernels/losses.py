@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_within_bound, load, randn
+from support import DEVICE, assert_each_within_bound, load, randn
 
 LOSS = "linear_cross_entropy"
 ANY_DTYPE = f"{LOSS} --dtype any"
@@ -58,11 +58,7 @@ def assert_right(function, inputs, grad=1.0, frozen=(), **options):
     torchs = step(by_torch, inputs, grad, frozen, **options)
     exact = step(by_torch, inputs, grad, frozen, torch.float64, **options)
     sizes = _magnitudes(inputs, grad, options)
-    for name in exact:
-        try:
-            assert_within_bound(ours[name], torchs[name], exact[name], sizes[name].nan_to_num(0, 0))
-        except AssertionError as error:
-            raise AssertionError(f"{name}: {error}") from None
+    assert_each_within_bound(ours, torchs, exact, sizes)
     return ours
 
 

@@ -108,3 +108,12 @@ def assert_within_bound(actual, torchs, exact, magnitude=0.0):
         f"{finite.nonzero()[outside][0].tolist()}, is off by {error[outside][0].item():.3g} "
         f"where {bound[outside][0].item():.3g} is allowed"
     )
+
+
+def assert_each_within_bound(ours, torchs, exact, sizes):
+    """The same for a result and its gradients, by name."""
+    for name in exact:
+        try:
+            assert_within_bound(ours[name], torchs[name], exact[name], sizes[name].nan_to_num(0, 0))
+        except AssertionError as error:
+            raise AssertionError(f"{name}: {error}") from None
