@@ -18,9 +18,9 @@ WINDOW = 1024
 FORMATS = [("fp8", None), ("int8", None), ("int4", 32), ("int4", 64)]
 
 
-def quantized(model: Any, layer: Any, group: int | None, grouped: bool) -> Any:
+def quantized(model: Any, layer: Any, group: int | None) -> Any:
     """A copy, in which every linear layer but the head is narrow."""
-    model, options = copy.deepcopy(model), {"group_size": group} if grouped else {}
+    model, options = copy.deepcopy(model), {"group_size": group} if group else {}
     for name, module in [*model.model.named_modules()]:
         if isinstance(module, torch.nn.Linear):
             model.model.set_submodule(name, layer.from_linear(module, **options))
@@ -48,7 +48,7 @@ def main(name: str, count: int) -> None:
                 f"linear --weights {kind} --dtype fp32 --cpu torch"
             )
             layer = getattr(load_module(target.path), str(target.spec.layer))
-            found = perplexity(quantized(model, layer, group, kind == "int4"), windows)
+            found = perplexity(quantized(model, layer, group), windows)
             click.echo(f"{kind}, a scale for each {group or 'row'}: {found:.2f}")
 
 

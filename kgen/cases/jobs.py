@@ -155,8 +155,6 @@ def misfit(spec: Spec, case: Case) -> str | None:
         return "needs a bias" if case.bias == NO_BIAS else f"was not made for a {case.bias} bias"
     if spec.weights and (case.k or 0) % spec.weights.per_item:
         return f"needs a K that is a multiple of {spec.weights.per_item}"
-    if spec.weights and case.layout and case.layout[1] == "N":
-        return "takes its weight as (N, K), which is the layout NT"
     op, routes = spec.op, spec.op.family == "experts"
     batch_fits = case.batch is not None if op.batched or op.grouped else case.batch in (None, 1)
     if not batch_fits or (op.product, routes) != (case.k is not None, case.top is not None):

@@ -26,6 +26,7 @@ def narrowed(weights: Weights, wide: Tensor, generator: torch.Generator) -> dict
     powers = torch.empty(n, k // (group or k), device=wide.device).random_(3, generator=generator)
     scale = 2 ** (powers - 1 - torch.tensor(spread * k**0.5).log2().round())
     wide.copy_(values * scale.repeat_interleave(group or k, 1))
+    packed = packed if wide.is_contiguous() else packed.mT.contiguous().mT
     return {PACKED: packed, SCALE: scale.to(wide.dtype)}
 
 

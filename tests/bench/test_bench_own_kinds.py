@@ -1,6 +1,7 @@
 """`kgen bench` beyond plain products: the inputs, the baselines and the check."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -104,3 +105,11 @@ def test_a_fault_in_any_gradient_under_an_adapter_fails(job_of, name):
     found[name][-1, -1] += found[name].abs().max() / 4
     with pytest.raises(WrongResult, match=f"{name} is off at 1 of"):
         check(job, lambda *_: found, tensors, grad)
+
+
+@pytest.mark.parametrize("layout", ["NT", "NN"])
+def test_a_narrow_weight_has_the_layout_of_torchs_copy(job_of, layout):
+    job = job_of("linear --weights int4", "4,24,256")
+    tensors = make_inputs(replace(job, case=replace(job.case, layout=layout)))
+    for each in (tensors, as_arguments(tensors)):
+        assert each["weight"].is_contiguous() == (layout == "NT")
