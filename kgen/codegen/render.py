@@ -15,8 +15,10 @@ from kgen.codegen.formats import format_of, loop_format_of
 from kgen.codegen.holdings import Holdings, holdings
 from kgen.codegen.variables import Side, Variables
 from kgen.spec import interface
+from kgen.spec.adoption import Adoption
 from kgen.spec.flags import canonical_command
 from kgen.spec.variant import BIAS_SHAPES, DTYPES, Spec
+from kgen.spec.weights import WEIGHTS
 
 _HASH_PLACE = "<<hash>>"
 _MODULE = "modules/module.py.jinja"
@@ -50,6 +52,15 @@ def render_precompile() -> str:
     return _hashed(_engine())
 
 
+def render_swap(adoption: Adoption) -> str:
+    template = _environment().get_template("swap/swap.py.jinja")
+    return template.render(adoption=adoption, narrow=WEIGHTS, engine_version=_hash(_swap_engine()))
+
+
+def render_swap_engine() -> str:
+    return _hashed(_swap_engine())
+
+
 def formatted(text: str) -> str:
     import black  # Slow to import, and only a file that is written or shown needs it.
 
@@ -64,6 +75,12 @@ def _runtime() -> str:
 @functools.cache
 def _engine() -> str:
     return _environment().get_template("precompile/shared.py.jinja").render()
+
+
+@functools.cache
+def _swap_engine() -> str:
+    groups = {name: weights.groups for name, weights in WEIGHTS.items()}
+    return _environment().get_template("swap/engine.py.jinja").render(groups=groups)
 
 
 def _hash(text: str) -> str:

@@ -9,10 +9,11 @@ from kgen.errors import Refusal
 EXTRA = ("torch", "triton", "rich")  # What `kgen bench` needs of its extra on every run.
 
 
-def require_packages(purpose: str, names: Sequence[str]) -> None:
+def require_packages(purpose: str, names: Sequence[str], extra: str = "bench") -> None:
     if missing := [name for name in names if find_spec(name) is None]:
         raise Refusal(
-            f'{purpose} needs {", ".join(missing)}. In a clone of kgen, run: pip install ".[bench]"'
+            f"{purpose} needs {', '.join(missing)}. "
+            f'In a clone of kgen, run: pip install ".[{extra}]"'
         )
 
 

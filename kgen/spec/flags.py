@@ -79,7 +79,7 @@ def accepted_flags(op: Op) -> list[str]:
     open_epilogue = op.expression is None
     accepted = {
         "--bias": op.bias is not None,
-        "--activation": op.product and open_epilogue,
+        "--activation": op.gated or (op.product and open_epilogue),
         "--batch-invariant": op.product,
         "--epilogue": open_epilogue,
         "--input": open_epilogue,

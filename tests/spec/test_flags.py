@@ -72,7 +72,7 @@ def test_default_bias():
         ("swiglu --bias column", "swiglu takes no --bias"),
         ("linear --bias row", "kgen emit addmm --bias row"),
         ("linear --bias any", "(N,)"),
-        ("swiglu --activation relu", "swiglu takes no --activation"),
+        ("swiglu --epilogue x --name f", "swiglu takes no --epilogue"),
         ("mul_relu --epilogue x --name f", "mul_relu takes no --epilogue"),
         ("mul_relu --batch-invariant", "mul_relu takes no --batch-invariant"),
         ("pointwise --activation relu", "pointwise takes no --activation"),

@@ -1,0 +1,1 @@
+"""Finds what a transformers model needs, for `kgen adopt`."""

@@ -1,0 +1,74 @@
+"""What `kgen adopt` found in a model: all that is needed to write its swap.py again."""
+
+import re
+from dataclasses import dataclass
+
+from kgen.errors import UsageError
+from kgen.spec.flags import parse_command
+from kgen.spec.variant import ACTIVATIONS, DTYPES, Spec
+from kgen.spec.weights import WEIGHTS
+
+ADOPT_COMMAND = "kgen adopt"
+
+# Each kind of site, by its name in _kgen_swap.py, and the module that serves it.
+SITES = {
+    "loss": "linear_cross_entropy",
+    "scaled_loss": "linear_cross_entropy --name scaled_loss --epilogue 'scale * x' "
+    "--input scale:scalar",
+    "capped_loss": "linear_cross_entropy --name capped_loss --epilogue 'cap * tanh(scale * x)' "
+    "--input cap:scalar --input scale:scalar",
+    **{f"experts_{name}": f"experts --activation {name}" for name in ACTIVATIONS},
+    **{f"gated_{name}": f"swiglu --activation {name}" for name in ACTIVATIONS},
+    **{f"linear_{name}": f"linear --activation {name}" for name in ACTIVATIONS},
+    "unaligned": "linear",
+    **{name: f"linear --weights {name}" for name in WEIGHTS},
+    "lora": "linear --lora",
+    **{f"lora_{name}": f"linear --weights {name} --lora" for name in WEIGHTS},
+}
+_COMMAND = re.compile(
+    rf"{ADOPT_COMMAND} --dtype (?P<dtype>\w+) --sites (?P<sites>[\w,]+) --cases (?P<cases>\w+)"
+)
+_NO_SITES = "none"
+
+
+@dataclass(frozen=True)
+class Adoption:
+    dtype: str  # A key of DTYPES, or "any".
+    sites: tuple[str, ...]  # Keys of SITES.
+    cases: str = ""  # A checksum of cases.csv, which can hold no header of its own.
+
+    @classmethod
+    def parse(cls, command: str) -> "Adoption":
+        if not (found := _COMMAND.fullmatch(" ".join(command.split()))):
+            raise UsageError(
+                f"it must be `{ADOPT_COMMAND} --dtype DTYPE --sites KINDS --cases SUM`."
+            )
+        sites = set(found["sites"].split(",")) - {_NO_SITES}
+        if found["dtype"] not in (*DTYPES, "any"):
+            raise UsageError(f"--dtype is one of {', '.join(DTYPES)}, any; got {found['dtype']!r}.")
+        if unknown := sites - SITES.keys():
+            raise UsageError(f"--sites are among {', '.join(SITES)}; got {min(unknown)!r}.")
+        if len(sites & WEIGHTS.keys()) > 1:
+            raise UsageError(f"--sites may hold only one of {', '.join(WEIGHTS)}.")
+        return cls(found["dtype"], tuple(site for site in SITES if site in sites), found["cases"])
+
+    @property
+    def command(self) -> str:
+        sites = ",".join(self.sites) or _NO_SITES
+        return f"{ADOPT_COMMAND} --dtype {self.dtype} --sites {sites} --cases {self.cases}"
+
+    @property
+    def modules(self) -> dict[str, Spec]:
+        return {site: module_for(site, self.dtype) for site in self.sites}
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return tuple(DTYPES) if self.dtype == "any" else (self.dtype,)
+
+    @property
+    def weights(self) -> str | None:
+        return next((site for site in self.sites if site in WEIGHTS), None)
+
+
+def module_for(site: str, dtype: str) -> Spec:
+    return parse_command(f"{SITES[site]} --dtype {dtype} --shared")

@@ -1,0 +1,84 @@
+"""The swap.py under test, and the comparison of a swapped model with the unchanged one."""
+
+import atexit
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from support import DEVICE, import_file
+
+from kgen.spec.adoption import SITES, Adoption
+from kgen.spec.weights import WEIGHTS
+from kgen.vendor import adopted
+
+USUAL = "loss", "capped_loss", "experts_silu", "gated_silu", "linear_gelu_tanh", "unaligned", "lora"
+WIDE = tuple(site for site in SITES if site.removeprefix("lora_") not in WEIGHTS)
+# Of a tensor's largest value. In fp32 only the order of the sums differs.
+TOLERANCE = 2e-4
+
+
+@cache
+def folder_for(sites=USUAL, dtype="fp32"):
+    folder = Path(tempfile.mkdtemp(prefix="kgen-test-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    adopted.write(Adoption(dtype, sites), "m,n,k\n", folder)
+    return folder
+
+
+@cache
+def load_swap(sites=USUAL, dtype="fp32"):
+    folder = folder_for(sites, dtype)
+    return import_file(folder / "swap.py", f"swap_{folder.name[-8:]}").swap
+
+
+def swap(model, sites=USUAL, dtype="fp32", min_rows=0, **options):
+    return load_swap(sites, dtype)(model, min_rows=min_rows, **options)
+
+
+def batch(rows=2, length=12):
+    """Some labels are masked, as a prompt's are."""
+    tokens = torch.randint(3, 90, (rows, length), generator=torch.Generator().manual_seed(1))
+    labels = tokens.clone()
+    labels[0, :3] = -100
+    return {"input_ids": tokens.to(DEVICE), "labels": labels.to(DEVICE)}
+
+
+def gradients(model):
+    return {name: x.grad.clone() for name, x in model.named_parameters() if x.grad is not None}
+
+
+def step(model, **inputs):
+    """A training step's loss and gradients. Dropout draws the same masks on each."""
+    model.zero_grad()
+    torch.manual_seed(2)
+    loss = model(**batch() | inputs).loss
+    loss.backward()
+    return {"loss": loss.detach(), **gradients(model)}
+
+
+def results(model):
+    """A training step's, and the logits in evaluation."""
+    found = step(model.train(), use_cache=False)
+    torch.manual_seed(2)
+    with torch.no_grad():
+        found["logits"] = model.eval()(input_ids=batch()["input_ids"], use_cache=False).logits
+    model.train()
+    return found
+
+
+def assert_same(actual, expected, tolerance=TOLERANCE):
+    assert actual.keys() == expected.keys()
+    # A gradient that is zero in theory, such as a key's bias has, is all rounding.
+    noise = 1e-3 * max(x.abs().max().item() for x in expected.values() if x.numel())
+    for name, wanted in expected.items():
+        assert (actual[name].shape, actual[name].dtype) == (wanted.shape, wanted.dtype), name
+        if wanted.numel():
+            error, size = (actual[name] - wanted).abs().max().item(), wanted.abs().max().item()
+            assert error <= tolerance * max(size, noise), f"{name} is off by {error} in {size}"
+
+
+def assert_every_kind_ran(report):
+    assert report.swapped
+    assert set(report.swapped.values()) <= set(report.fused), report

@@ -1,0 +1,58 @@
+"""Each causal family gives the unchanged model's results. `make sweep` takes them all."""
+
+import os
+
+import pytest
+
+pytest.importorskip("transformers")
+
+from families import FAMILIES, tiny_model
+from support import DEVICE, slow
+from swapping import WIDE, assert_every_kind_ran, assert_same, results, swap
+
+# What each one has, beside an unaligned head.
+SAMPLE = {
+    "llama": {"loss", "gated_silu"},
+    "qwen3_moe": {"loss", "experts_silu"},
+    "gemma2": {"capped_loss", "gated_gelu_tanh"},
+    "gpt2": {"loss", "linear_gelu_tanh"},
+    "phi3": {"loss", "gated_silu"},  # One weight holds the gate and the up projection.
+    "cohere": {"scaled_loss", "gated_silu"},
+    "mixtral": {"loss", "experts_silu"},  # Its routing weights are fp32.
+    "starcoder2": {"loss", "linear_gelu_tanh"},  # Its dropout is a function.
+    "bart": {"loss"},  # It computes its own loss, and does not shift.
+    "mamba": {"loss"},  # It does shift, and reads its head's weight.
+    "bert": {"loss", "linear_gelu"},  # Its head is nested, and has a bias.
+    "gpt_oss": {"loss"},  # Its experts have a bias and a clamp.
+}
+
+
+def compare(model):
+    expected = results(model)
+    report = swap(model, WIDE)
+    assert_same(results(model), expected)
+    return report
+
+
+@pytest.mark.parametrize("family", slow(*SAMPLE))
+def test_a_sample_is_fused_and_the_same(family):
+    report = compare(tiny_model(family).to(DEVICE))
+    assert set(report.swapped.values()) == SAMPLE[family]
+    assert_every_kind_ran(report)
+
+
+@pytest.mark.skipif(os.environ.get("KGEN_SWEEP") != "1", reason="`make sweep` runs it")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sweep(family, record_property):
+    try:
+        model = tiny_model(family).to(DEVICE)
+        assert results(model)["loss"].isfinite()
+    except Exception as error:
+        pytest.skip(f"no tiny {family} trains, even unchanged: {error!r:.100}")
+    report = compare(model)
+    if report.swapped:
+        assert_every_kind_ran(report)
+    has_loss = any(kind.endswith("loss") for kind in report.fused)
+    assert has_loss or report.skipped
+    record_property("fused", " ".join(sorted(report.fused)))
+    record_property("skipped", "; ".join(sorted(set(report.skipped.values()))))
