@@ -11,6 +11,7 @@ from kgen.cases.case import Case, parse_bias, parse_dtype, parse_layout, parse_s
 from kgen.errors import UsageError
 
 COLUMNS = ("m", "n", "k", "batch", "layout", "op", "dtype", "bias", "suite", "top")
+SCAN_COLUMNS = ("grads", "count", "flops")  # What `kgen scan` adds for the reader.
 ALIASES = {"b": "batch", "groups": "batch"}
 DELIMITERS = ",;\t|"
 MAX_BYTES = 1_000_000
@@ -44,7 +45,9 @@ def read_sheet(path: Path, required: Collection[str] = ("m", "n", "k")) -> Sheet
             raise UsageError(f"{origin}: {error}") from None
     if not cases:
         raise UsageError(f"{path} has a header but no cases. Add a row for each shape")
-    return Sheet(cases, [name for name in header if name and name not in COLUMNS])
+    if "grads" in header:  # A scan's rows may differ in that alone.
+        cases = list(dict.fromkeys(cases))
+    return Sheet(cases, [name for name in header if name not in ("", *COLUMNS, *SCAN_COLUMNS)])
 
 
 def _read(path: Path) -> str:

@@ -60,6 +60,11 @@ def test_optional_columns_take_any_spelling_and_others_are_named(sheet):
     assert found == ([Case(3, 4, 5, 2, "NT", dtype="fp16", bias="row")], ["notes"])
 
 
+def test_a_scans_columns_are_known_and_rows_that_differ_only_there_are_one_case(sheet):
+    found = read_sheet(sheet("m,n,k,grads,count,flops\n3,4,5,none,1,120\n3,4,5,input,2,480"))
+    assert found == ([Case(3, 4, 5)], [])
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

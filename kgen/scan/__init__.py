@@ -1,0 +1,1 @@
+"""Records the products of any script, for `kgen scan`."""

@@ -1,0 +1,199 @@
+"""Runs in the script's process, and tells `kgen scan` of each product, as a line of JSON.
+
+It wraps torch's own kernels in the dispatcher, and so sees every thread. A torch mode would see
+one, and would change the results: under a mode, fast paths and torch.compile are switched off.
+"""
+
+import json
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+Kernel = Callable[..., Tensor]
+Product = dict[str, Any]  # The fields of kgen.scan.rows.Product.
+
+# torch's ops, each with kgen's name for it and the order of its first arguments.
+OPS = {
+    "linear": ("linear", "a b bias"),
+    "mm": ("mm", "a b"),
+    "mv": ("mm", "a b"),
+    "_int_mm": ("mm", "a b"),
+    "_scaled_mm": ("mm", "a b"),
+    "_scaled_mm_v2": ("mm", "a b"),
+    "addmm": ("addmm", "bias a b"),
+    "addmm_": ("addmm", "bias a b"),
+    "_addmm_activation": ("addmm", "bias a b"),
+    "bmm": ("bmm", "a b"),
+    "baddbmm": ("baddbmm", "bias a b"),
+    "baddbmm_": ("baddbmm", "bias a b"),
+    "_grouped_mm": ("grouped_mm", "a b offs"),
+}
+# These come after autocast, and before `linear` falls apart into other ops.
+AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta")
+ALL_KEYS = _C._dispatch_keyset_full()
+BELOW_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+
+def describe(op: str, a: Tensor, b: Tensor, bias: Any = None, offs: Any = None) -> Product:
+    operands = {"a": a, "b": b, "bias": bias}
+    trained = [name for name, x in operands.items() if x is not None and x.requires_grad]
+    if op == "linear":
+        sizes = linear_sizes(a, b)
+    elif op == "grouped_mm":
+        sizes = grouped_sizes(a, b, offs)
+    else:
+        sizes = matrix_sizes(a, b)
+    return {
+        "op": op,
+        **sizes,
+        "dtype": str(a.dtype).removeprefix("torch."),
+        "bias": "none" if bias is None else "column" if op == "linear" else bias_form(bias),
+        "grads": " ".join(trained) if torch.is_grad_enabled() else "",
+    }
+
+
+def matrix_sizes(a: Tensor, b: Tensor) -> Product:
+    return {
+        "batch": a.shape[0] if a.dim() == 3 else None,
+        "m": a.shape[-2],
+        "n": b.shape[-1] if b.dim() > 1 else 1,
+        "k": a.shape[-1],
+        "layout": layout(a) + layout(b),
+    }
+
+
+def linear_sizes(input: Tensor, weight: Tensor) -> Product:
+    # Leading dimensions are folded by a copy, unless their rows are already in order.
+    rows = layout(input) if math.prod(input.shape[:-2]) == 1 else "N"
+    return {
+        "batch": None,
+        "m": math.prod(input.shape[:-1]),
+        "n": math.prod(weight.shape[:-1]),
+        "k": input.shape[-1],
+        "layout": rows + ("T" if layout(weight) == "N" else "N"),
+    }
+
+
+def grouped_sizes(a: Tensor, b: Tensor, offs: Any) -> Product:
+    """As the shim takes them: `m` is the size that the groups divide."""
+    sizes = matrix_sizes(a, b)
+    if offs is None:
+        return sizes | {"op": "bmm"}
+    sizes["batch"] = offs.shape[0]
+    if a.dim() == 3:
+        return sizes | {"layout": None}  # The groups divide N, which no layout describes.
+    if b.dim() == 2:
+        return sizes | {"m": sizes["k"], "k": sizes["m"], "layout": "TN"}
+    return sizes | {"layout": "N" + layout(b)}
+
+
+def layout(x: Tensor) -> str:
+    return "T" if x.dim() > 1 and x.stride(-2) == 1 and x.stride(-1) != 1 else "N"
+
+
+def bias_form(bias: Tensor) -> str:
+    varies = [size > 1 and step > 0 for size, step in zip(bias.shape, bias.stride(), strict=True)]
+    *_, by_row, by_column = False, False, *varies
+    return "column" if not by_row else "full" if by_column else "row"
+
+
+def is_dense(x: Tensor) -> bool:
+    """A subclass or a tensor of vmap's is passed over, for the plain products that it runs."""
+    subclass = _C._dispatch_keys(x).has(_C.DispatchKey.Python)
+    wraps = subclass or _C._functorch.is_functorch_wrapped_tensor(x)
+    return not wraps and not x.is_nested and x.layout == torch.strided
+
+
+def hide_own_frames(error: BaseException) -> None:
+    while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+class Recorder(threading.local):
+    # While a product runs: the autograd nodes of the products that it is made of.
+    nodes: list[Any] | None = None
+
+    def __init__(self, pipe: int) -> None:
+        self.pipe = pipe
+
+    def watch(self, op: str, roles: str, original: Kernel, allowed_keys: Any) -> Kernel:
+        def kernel(keys: Any, *args: Any, **keywords: Any) -> Tensor:
+            operands = dict(zip(roles.split(), args, strict=False))
+            outermost = self.nodes is None and self.is_real(operands)
+            try:
+                if outermost:
+                    self.nodes = []
+                result = original(keys & allowed_keys, *args, **keywords)
+                with _C.DisableTorchFunction():  # The script's modes see nothing of this.
+                    if self.nodes is not None and op != "linear" and result.grad_fn:
+                        self.nodes.append(result.grad_fn)
+                    if outermost:
+                        self.record(describe(op, **operands), sys._getframe().f_back)
+                return result
+            except BaseException as error:
+                hide_own_frames(error)
+                raise
+            finally:
+                if outermost:
+                    self.nodes = None
+
+        # Or torch.compile would take the kernel for a function of the script's.
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(kernel.__code__, skip)
+        return kernel
+
+    def is_real(self, operands: dict[str, Any]) -> bool:
+        if torch._guards.CompileContext.try_get():
+            self.send("compiled", None, None)
+            return False
+        with _C.DisableTorchFunction():
+            return all(x is None or is_dense(x) for x in operands.values())
+
+    def record(self, product: Product, caller: Any) -> None:
+        node = _C._current_autograd_node()
+        # A hook, or a checkpoint that runs its forward again, has a Python frame of its own.
+        by_formula = node and (caller is None or caller.f_code.co_name == "_engine_run_backward")
+        owner = node.metadata.get("kgen") if by_formula else None
+        if by_formula or (node and not torch.is_grad_enabled()):
+            self.send("backward", product, owner)
+        else:
+            self.send("forward", product, None)
+            owner = product
+        for own_node in self.nodes or ():
+            own_node.metadata["kgen"] = owner
+
+    def send(self, event: str, product: Product | None, owner: Product | None) -> None:
+        """At once and in one write, so that a crash loses nothing and processes do not mix."""
+        with suppress(OSError):  # This process has outlived the scan.
+            os.write(self.pipe, json.dumps([event, product, owner]).encode() + b"\n")
+
+
+def start(pipe: int) -> torch.library.Library:
+    recorder, library = Recorder(pipe), torch.library.Library("aten", "IMPL")
+    for name, (op, roles) in OPS.items():
+        packet = getattr(torch.ops.aten, name)
+        for overload in (getattr(packet, each) for each in packet.overloads()):
+            for key in AUTOGRAD_KEYS:
+                original = torch.library.get_kernel(overload, key).call_boxed
+                kernel = recorder.watch(op, roles, original, ALL_KEYS)
+                library.impl(overload, kernel, key, with_keyset=True)
+            # Inference mode skips autograd's keys, but nothing skips this one.
+            redispatch = overload._handle.redispatch_boxed
+            kernel = recorder.watch(op, roles, redispatch, BELOW_BACKEND_SELECT)
+            library.impl(overload, kernel, "BackendSelect", with_keyset=True)
+    return library
+
+
+with suppress(OSError):  # This process began after the scan's end, or was not told of its pipe.
+    PIPE = os.open(os.getenv("KGEN_SCAN_PIPE", ""), os.O_WRONLY | os.O_NONBLOCK)
+    os.set_blocking(PIPE, True)
+    LIBRARY = start(PIPE)  # Its kernels last as long as it does.
