@@ -13,12 +13,14 @@ def facts(back: Backward) -> dict[str, object]:
     floats = [each for each in spec.op.tensors if each.name not in (*INDICES, *_inputs(v))]
     if spec.op.grouped:  # Its own shim makes the true shapes from these.
         floats = [each._replace(axes=_GROUPED_AXES[each.axes]) for each in floats]
+    maths = not spec.expression and "_".join(filter(None, (spec.op.name, spec.activation)))
     found = {
         "operands": {name: axes.replace("*", "M") for name, axes in floats}
         | ({"lora_a": "1K", "lora_b": "N1"} if spec.lora else {}),  # Its own shim sets the rank.
         "inputs": _inputs(v),
         "scalars": [side.label for side in v.scalars],
         "dtypes": spec.dtype != "bf16" and spec.dtypes,
+        "op": maths != spec.function and maths,
         "flags": _flags(back),
     }
     return {name: value for name, value in found.items() if value or name == "flags"}

@@ -116,7 +116,7 @@ def test_a_deterministic_loss_needs_no_flag(apart):
     [
         (LOSS, "--shape 8,8,8 --max-scratch 0", "max_scratch must be an int from 1 up"),
         (LOSS, "--shape 8,8,8 --backward --grad transposed", "invalid choice"),
-        (EXPERTS, "--shape 2,8,8,8", "required: --top"),
+        (EXPERTS, "--shape 2,8,8,8", "--top must be"),
         (EXPERTS, "--shape 2,8,8,8 --top 0", "top must be"),
     ],
 )
