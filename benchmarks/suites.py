@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from model_cases import ModelJob, model_jobs
 from pointer import PointerTarget
 from unlisted import unlisted_cases
 
@@ -30,8 +31,10 @@ DROPOUTS = {"peft": 0.0, "peft_dropout": 0.05}
 WITH_BACKWARD = {"training", "backward_function", "memory", "liger", "masked"}
 WITH_BACKWARD |= {"trained_layer", "experts_memory", *DROPOUTS}
 EXPERTS = ("experts_layer", "trained_layer", "experts_memory")
-NEEDS = {"liger": "liger_kernel"} | dict.fromkeys(EXPERTS, "transformers")
-NEEDS |= dict.fromkeys(DROPOUTS, "peft")
+MODELS = ("model", "model_memory")
+# The package that a method, a baseline or a model's choice needs.
+NEEDS = {"liger": "liger_kernel"} | dict.fromkeys((*EXPERTS, *MODELS), "transformers")
+NEEDS |= dict.fromkeys((*DROPOUTS, "lora"), "peft")
 VERDICT_HEADS = ("suite", "baseline", "geomean", "floor", "goal", "worst", "case floor", "verdict")
 
 
@@ -148,6 +151,10 @@ def by_method(job: Job) -> Iterator[Timing]:
         return host_time(job, requires_grad=method == "host_grad")
     if method.startswith("layer"):
         return layer_time(job, grad_enabled=method == "layer_grad")
+    if method in MODELS:
+        from whole_models import against_model
+
+        return against_model(job, memory=method == "model_memory")
     if method in EXPERTS:
         from experts import against_transformers, their_layer
 
@@ -161,6 +168,21 @@ def by_method(job: Job) -> Iterator[Timing]:
     own = {"backward_function": backward_function, "memory": peak_memory, "liger": against_liger}
     own["masked"] = masked_loss
     return own.get(method, device_time)(job)
+
+
+def _missing(words: Sequence[str]) -> str | None:
+    packages = [NEEDS[word] for word in words if word in NEEDS]
+    return next((package for package in packages if not importlib.util.find_spec(package)), None)
+
+
+def _model_jobs(name: str) -> Iterator[ModelJob]:
+    """A further baseline is left out if it is not installed, and so is a case that needs one."""
+    first, *further = SUITES[name].baselines
+    for job in model_jobs(name, (first, *(each for each in further if not _missing([each])))):
+        if package := _missing([first, *job.choices]):
+            click.echo(f"Skipped {name}, {job.label}: {package} is not installed", err=True)
+        else:
+            yield job
 
 
 def judge(results: Sequence[Result]) -> tuple[list[tuple[str, ...]], list[str]]:
@@ -198,23 +220,29 @@ def run(
     check_outputs(json_path, plot_path)
     if ready:  # Finds a missing module, with no need of a GPU.
         make_jobs(names, seed, Modules(ready, ready=True))
+        if any(SUITES[name].method in MODELS for name in names):
+            raise UsageError("--modules cannot run the model suites. Choose others by --suite")
     machine.require_gpu()
     for name in list(names):
-        if (package := NEEDS.get(SUITES[name].method)) and not importlib.util.find_spec(package):
+        if package := _missing([SUITES[name].method]):
             click.echo(f"Skipped {name}: {package} is not installed", err=True)
             names.remove(name)
-    if not names:
+    models = [job for name in names for job in _model_jobs(name)]
+    if not models and all(SUITES[name].method in MODELS for name in names):
         raise Refusal("no suite is left to run")
 
     from methods import torch_us
 
     from kgen.bench.report import Report
-    from kgen.bench.run import measure
+    from kgen.bench.run import attempt, measure
 
     with tempfile.TemporaryDirectory(prefix="kgen-bench-") as folder:
         jobs = make_jobs(names, seed, Modules(ready or Path(folder), bool(ready)), torch_us)
-        report = Report(jobs, json_path)
-        measure(jobs, report, by_method)
+        report = Report([*jobs, *models], json_path)
+        if jobs:
+            measure(jobs, report, by_method)
+    for job in models:
+        report.add(attempt(job, by_method))
     report.finish(plot_path)
     rows, missed = judge(report.results)
     if rows:

@@ -53,8 +53,10 @@ def find(model: torch.nn.Module, dtype: str, weights: str | None, lora: bool) ->
         if not isinstance(site, str):
             findings.sites[name] = site.kind
             findings.add(site.kind, list(_shapes(model, name, module, site)))
-        elif name not in narrow:
-            findings.skipped[name] = site
+            findings.skipped.pop(name, None)
+        else:
+            is_loss = engine()._is_model(module)
+            findings.skipped[name] = f"no fused loss: {site}" if is_loss else site
     return findings
 
 

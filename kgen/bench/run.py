@@ -37,11 +37,11 @@ def measure(jobs: Sequence[Job], report: Report, method: Method = device_time) -
     with report.progress("Timing", len(jobs)) as advance:
         for job in jobs:
             # A kernel that faulted in a worker would take this process's CUDA context down too.
-            report.add(Result(job, error=errors[job]) if job in errors else _attempt(job, method))
+            report.add(Result(job, error=errors[job]) if job in errors else attempt(job, method))
             advance()
 
 
-def _attempt(job: Job, method: Method) -> Result:
+def attempt(job: Job, method: Method) -> Result:
     result = Result(job)
     try:
         with matmul_precision(job):

@@ -51,7 +51,9 @@ def read_pair(first: Calls, second: Calls) -> Readings:
     return _read_in_turn(turns[0], turns[1], SLOW_ROUNDS if slow else ROUNDS)
 
 
-def time_eagerly(first: Callable[[], object], second: Callable[[], object]) -> tuple[float, float]:
+def time_eagerly(
+    first: Callable[[], object], second: Callable[[], object], rounds: int = 2 * SLOW_ROUNDS
+) -> tuple[float, float]:
     """As `time_pair`, for calls that no graph can hold. The host's time counts too."""
 
     def turn_us(call: Callable[[], object], count: int) -> float:
@@ -66,7 +68,7 @@ def time_eagerly(first: Callable[[], object], second: Callable[[], object]) -> t
         call()  # Compiles.
         return partial(turn_us, call, max(2, int(1e3 * WINDOW_MS / turn_us(call, 1))))
 
-    return take_turns(turn(first), turn(second), 2 * SLOW_ROUNDS)
+    return take_turns(turn(first), turn(second), rounds)
 
 
 def glance(calls: Calls) -> float:

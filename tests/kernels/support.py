@@ -59,7 +59,7 @@ def _load(spec):
 
 def run_script(name, *arguments, **variables):
     """Runs a script of this folder in a process of its own, and returns what it printed."""
-    command = [sys.executable, Path(__file__).with_name(name), *arguments]
+    command = [sys.executable, Path(__file__).parent / name, *arguments]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

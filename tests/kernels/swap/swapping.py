@@ -2,6 +2,7 @@
 
 import atexit
 import shutil
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -49,11 +50,12 @@ def gradients(model):
     return {name: x.grad.clone() for name, x in model.named_parameters() if x.grad is not None}
 
 
-def step(model, **inputs):
+def step(model, autocast=False, **inputs):
     """A training step's loss and gradients. Dropout draws the same masks on each."""
     model.zero_grad()
     torch.manual_seed(2)
-    loss = model(**batch() | inputs).loss
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+        loss = model(**batch() | inputs).loss
     loss.backward()
     return {"loss": loss.detach(), **gradients(model)}
 
@@ -77,6 +79,26 @@ def assert_same(actual, expected, tolerance=TOLERANCE):
         if wanted.numel():
             error, size = (actual[name] - wanted).abs().max().item(), wanted.abs().max().item()
             assert error <= tolerance * max(size, noise), f"{name} is off by {error} in {size}"
+
+
+def assert_as_accurate(ours, theirs, exact):
+    """In half precision the two round in different places, so fp32 is the judge."""
+    assert {name: x.dtype for name, x in ours.items()} == {n: x.dtype for n, x in theirs.items()}
+    torch.testing.assert_close(ours["loss"], exact["loss"], rtol=2**-8, atol=0)
+    for name in exact.keys() - {"loss"}:
+        errors = [(side[name] - exact[name]).norm().item() for side in (ours, theirs)]
+        assert errors[0] <= 2 * errors[1], f"{name} is off by {errors[0]}, for {errors[1]}"
+
+
+def round_like(wide, swapped):
+    """Gives `wide` the weights that the swapped model's quantised layers stand for."""
+    for name, layer in swapped.named_modules():
+        if hasattr(layer, "weight_scale"):
+            stored = layer.weight_packed if hasattr(layer, "weight_packed") else layer.weight
+            weight = sys.modules[type(layer).__module__]._dequantize(stored, layer.weight_scale)
+            target = wide.get_submodule(name)
+            target.weight.data.copy_(weight if isinstance(target, torch.nn.Linear) else weight.T)
+    return wide
 
 
 def assert_every_kind_ran(report):

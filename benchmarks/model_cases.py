@@ -1,0 +1,50 @@
+"""The cases of the suites that run a whole model."""
+
+import csv
+from dataclasses import dataclass
+from pathlib import Path
+
+from kgen.cases.case import Case
+
+FOLDER = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class ModelJob:
+    """Has what the report reads of a Job. The case's m and n are the batch and the length."""
+
+    target: str  # A config in models/.
+    case: Case
+    choices: tuple[str, ...]  # Of fp32, lora and liger.
+    baselines: tuple[str, ...]  # Of unchanged and liger.
+    tf32 = False
+
+    @property
+    def config(self) -> Path:
+        return FOLDER / "models" / f"{self.target}.json"
+
+    @property
+    def suite(self) -> str:
+        return str(self.case.suite)
+
+    @property
+    def backward(self) -> bool:
+        return self.case.n > 1
+
+    @property
+    def label(self) -> str:
+        return " ".join([self.target, self.case.shape, *self.choices])
+
+
+def model_jobs(suite: str, baselines: tuple[str, ...]) -> list[ModelJob]:
+    with (FOLDER / "model-cases.csv").open(encoding="utf-8", newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["suite"] == suite]
+    return [
+        ModelJob(
+            row["model"],
+            Case(int(row["batch"]), int(row["length"]), suite=suite),
+            tuple(row["with"].split()),
+            baselines,
+        )
+        for row in rows
+    ]

@@ -1,0 +1,136 @@
+"""Times a swapped model against the unchanged one, and against Liger's."""
+
+import copy
+import gc
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from pathlib import Path
+from runpy import run_path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from click.testing import CliRunner
+from model_cases import ModelJob
+from torch import Tensor, nn
+
+from kgen.cli import main
+from kgen.measure.results import Timing
+from kgen.measure.timing import time_eagerly
+
+DEVICE = "cuda"
+RANK = 16
+ROUNDS, TOKEN_ROUNDS = 8, 40
+# Each side rounds to bf16 in its own places, through every layer. The tests hold the accuracy.
+LOSS_TOLERANCE, VECTOR_TOLERANCE = 0.002, 0.1
+
+_folder = tempfile.TemporaryDirectory(prefix="kgen-adopted-")
+
+
+class Side:
+    """One form of the job's model. All share their parameters, so the peak holds them once."""
+
+    def __init__(self, job: ModelJob, model: nn.Module, name: str) -> None:
+        self.job = job
+        self.model = copy.deepcopy(model, {id(x): x for x in model.parameters()})
+        self.patches: Callable[[], AbstractContextManager] = nullcontext
+        if name == "liger" or (name == "kgen" and "liger" in job.choices):
+            self.patches = _apply_liger(self.model, with_loss=name == "liger")
+        self.report = adopt(job.config)(self.model) if name == "kgen" else None
+        generator = torch.Generator().manual_seed(0)
+        shape, vocabulary = (job.case.m, job.case.n), model.config.vocab_size
+        self.tokens = torch.randint(vocabulary, shape, generator=generator).to(DEVICE)
+
+    def step(self) -> Tensor:
+        """The loss, after its backward pass, or else one token's logits."""
+        if not self.job.backward:
+            with torch.no_grad():
+                return self.model(self.tokens).logits
+        self.model.zero_grad()
+        is_cast = bool({"fp32", "lora"} & set(self.job.choices))
+        with self.patches(), torch.autocast(DEVICE, torch.bfloat16, enabled=is_cast):
+            loss = self.model(input_ids=self.tokens, labels=self.tokens, use_cache=False).loss
+        loss.backward()
+        return loss.detach()
+
+    def results(self) -> tuple[Tensor, list[Tensor]]:
+        torch.manual_seed(0)  # For dropout.
+        result = self.step()
+        return result, [x.grad for x in self.model.parameters() if x.grad is not None] or [result]
+
+    def peak_mb(self) -> float:
+        self.step()
+        self.model.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        self.step()
+        return torch.cuda.max_memory_allocated() / 1e6
+
+
+def against_model(job: ModelJob, *, memory: bool = False) -> Iterator[Timing]:
+    gc.collect()
+    model = build(job)
+    ours = Side(job, model, "kgen")
+    for name in job.baselines:
+        theirs = Side(job, model, name)
+        check(theirs, ours)
+        if memory:
+            yield Timing(name, theirs.peak_mb(), ours.peak_mb(), whole_call=False, unit="MB")
+        else:
+            rounds = ROUNDS if job.case.m * job.case.n > 2048 else TOKEN_ROUNDS
+            yield Timing(name, *time_eagerly(theirs.step, ours.step, rounds), whole_call=False)
+
+
+def check(theirs: Side, ours: Side) -> None:
+    (their_loss, wanted), (our_loss, found) = theirs.results(), ours.results()
+    if ours.job.backward and not abs(our_loss / their_loss - 1) <= LOSS_TOLERANCE:
+        raise AssertionError(f"the loss is {our_loss:.4f}, and theirs {their_loss:.4f}")
+    error = _norm([x - y for x, y in zip(found, wanted, strict=True)]) / _norm(wanted)
+    if not error <= VECTOR_TOLERANCE:
+        raise AssertionError(f"the gradients or logits are off by {error:.3f} of their norm")
+
+
+@cache
+def adopt(config: Path) -> Callable[..., Any]:
+    folder = Path(_folder.name, config.stem)
+    result = CliRunner().invoke(main, ["adopt", str(config), "-o", str(folder)])
+    if result.exit_code:
+        raise RuntimeError(result.output)
+    return run_path(str(folder / "swap.py"))["swap"]
+
+
+def build(job: ModelJob) -> nn.Module:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(job.config)
+    dtype = torch.float32 if "fp32" in job.choices else torch.bfloat16
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        if "lora" in job.choices:
+            import peft
+
+            adapters = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+            model = peft.get_peft_model(model, adapters)
+    for name, x in model.named_parameters():
+        if "lora_B" in name:  # As zeros, it would leave lora_A no gradient to check.
+            nn.init.normal_(x, std=0.01)
+    return model.train(job.backward)
+
+
+def _apply_liger(model: Any, with_loss: bool) -> Callable[[], AbstractContextManager]:
+    """Liger patches transformers itself too. Returns those patches, for this model's calls."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from transformers.models.llama import modeling_llama
+
+    llama = model.get_base_model() if hasattr(model, "get_base_model") else model
+    names = vars(modeling_llama)
+    before = dict(names)
+    apply_liger_kernel_to_llama(fused_linear_cross_entropy=with_loss, model=llama)
+    patches = {name: x for name, x in names.items() if x is not before[name]}
+    names.update(before)
+    return partial(mock.patch.multiple, modeling_llama, **patches)
+
+
+def _norm(tensors: list[Tensor]) -> float:
+    return sum(torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2 for x in tensors) ** 0.5

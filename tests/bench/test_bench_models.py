@@ -1,0 +1,51 @@
+"""The suites that run a whole model, on a tiny one."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+pytest.importorskip("peft")
+
+import model_cases  # noqa: E402
+import suites  # noqa: E402
+import whole_models  # noqa: E402
+
+pytestmark = pytest.mark.slow
+TINY = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64}
+TINY |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.fixture
+def bench(fake_gpu, tmp_path, monkeypatch):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/tiny.json").write_text(json.dumps(TINY))
+    rows = "model_step,tiny,2,8,", "model_lora,tiny,2,8,lora", "model_token,tiny,1,1,"
+    (tmp_path / "model-cases.csv").write_text("\n".join(["suite,model,batch,length,with", *rows]))
+    adopt = whole_models.adopt
+    monkeypatch.setattr(model_cases, "FOLDER", tmp_path)
+    monkeypatch.setitem(suites.NEEDS, "liger", "a_package_that_is_not_installed")
+    monkeypatch.setattr(whole_models, "DEVICE", "cuda" if torch.cuda.device_count() else "cpu")
+    monkeypatch.setattr(whole_models, "adopt", lambda config: partial(adopt(config), min_rows=0))
+    monkeypatch.setattr(whole_models, "time_eagerly", lambda *_: (12, 10))
+    return lambda suite: CliRunner().invoke(suites.main, ["--suite", suite])
+
+
+def test_each_model_is_held_to_its_floor(bench):
+    result = bench("model")
+    assert result.output.count("10.0   1.20") == 3, result.output
+    assert result.exit_code == 1 and result.output.endswith("under a floor: model_lora\n")
+
+
+def test_a_wrong_gradient_is_not_timed(bench, monkeypatch):
+    def doubling_swap(model):
+        def double(module, args, output):
+            return output + (output - output.detach())
+
+        model.model.norm.register_forward_hook(double)
+
+    monkeypatch.setattr(whole_models, "adopt", lambda config: doubling_swap)
+    result = bench("model_step")
+    assert result.exit_code == 1 and "gradients or logits are off by" in result.output

@@ -1,0 +1,202 @@
+"""swap's arguments, its report, and what stays as it was."""
+
+import copy
+import inspect
+import pickle
+import threading
+import warnings
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+from families import tiny_model  # noqa: E402
+from support import DEVICE  # noqa: E402
+from swapping import assert_same, batch, load_swap, results, step, swap  # noqa: E402
+
+MLP = "model.layers.0.mlp"
+ADVICE = r"swap\(model, loss=False\)"
+
+
+@pytest.fixture
+def model():
+    return tiny_model("llama", num_hidden_layers=1, vocab_size=104).to(DEVICE)
+
+
+def has_logits(output):
+    return isinstance(output.logits, torch.Tensor)
+
+
+def test_the_report_names_sites_and_counts_calls(model):
+    report = swap(model)
+    assert report.swapped == {MLP: "gated_silu", "lm_head": "loss"} and not report.skipped
+    assert "No calls yet" in str(report)
+    model(batch()["input_ids"])
+    assert "loss: 0 fused, so it never ran" in str(report)
+    step(model)
+    assert report.fused == {"gated_silu": 2, "loss": 1}
+    assert report.stepped_aside == {("loss", "the model was given no labels"): 1}
+    assert "gated_silu: 2 fused" in str(report) and "never" not in str(report)
+
+
+def test_what_the_model_holds_stays(model):
+    def held():
+        modules = [(name, id(x), type(x).__name__) for name, x in model.named_modules()]
+        tensors = [(name, id(x)) for name, x in model.state_dict(keep_vars=True).items()]
+        return modules, tensors, inspect.signature(model.forward), repr(model)
+
+    before, state, calls = held(), torch.get_rng_state(), []
+    for name in MLP, f"{MLP}.down_proj", "":
+        model.get_submodule(name).register_forward_hook(lambda *_, name=name: calls.append(name))
+    report = swap(model)
+    assert held() == before and torch.equal(torch.get_rng_state(), state) and not calls
+    step(model)
+    assert calls == [f"{MLP}.down_proj", MLP, ""] and sum(report.fused.values()) == 2
+    assert has_logits(tiny_model("llama").to(DEVICE)(**batch()))
+
+
+def test_undo_gives_back_the_classes_and_the_bits(model):
+    classes, expected = [type(x) for x in model.modules()], results(model)
+    report = swap(model)
+    step(model)
+    twin = copy.deepcopy(model)
+    report.undo()
+    report.undo()
+    assert [type(x) for x in model.modules()] == classes
+    assert torch.equal(results(model)["logits"], expected["logits"])
+    assert has_logits(twin(**batch())) and sum(report.fused.values()) == 2
+    assert swap(twin).swapped == swap(model).swapped == report.swapped
+
+
+def test_a_copy_and_a_replica_are_fused_on_their_own_weights(model):
+    other = copy.deepcopy(model)
+    with torch.no_grad():
+        for x in other.parameters():
+            x.mul_(1.5)
+    expected, report = step(other), swap(model)
+    twin = copy.deepcopy(model)
+    twin.load_state_dict(other.state_dict())
+    assert_same(step(twin), expected)
+
+    replicas = {x: x._replicate_for_data_parallel() for x in model.modules()}
+    for (module, replica), source in zip(replicas.items(), other.modules(), strict=True):
+        replica._modules = {name: replicas[x] for name, x in module._modules.items()}
+        for name, x in source._parameters.items():
+            setattr(replica, name, x if x is None else x.clone())
+    torch.testing.assert_close(replicas[model](**batch()).loss, expected["loss"])
+    assert report.fused == {"gated_silu": 2, "loss": 2}
+
+
+def test_a_pickle_is_the_unchanged_model(model):
+    classes, expected = [type(x) for x in model.modules()], step(model)
+    swap(model)
+    data = pickle.dumps(model)
+    loaded = pickle.loads(data)
+    assert b"kgen" not in data and [type(x) for x in loaded.modules()] == classes
+    assert_same(step(loaded), expected)
+
+
+def test_where_picks_and_a_second_call_takes_the_rest(model):
+    expected = step(model)
+    first = swap(model, where=lambda name, module: isinstance(module, torch.nn.Linear))
+    second, third = swap(model), swap(model)
+    assert [list(x.swapped) for x in (first, second, third)] == [["lm_head"], [MLP], []]
+    assert_same(step(model), expected)
+    first.undo()
+    assert has_logits(model(**batch()))
+    assert (first.fused, second.fused) == ({"loss": 1}, {"gated_silu": 2})
+
+
+@pytest.mark.parametrize(("min_rows", "fused"), [(None, 0), (25, 0), (24, 2)])
+def test_few_rows_go_to_the_models_code_in_silence(model, min_rows, fused):
+    report = swap(model, min_rows=min_rows)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "swap")
+        assert has_logits(model(**batch())) == (not fused)
+    assert sum(report.fused.values()) == fused
+
+
+@pytest.mark.parametrize(
+    ("loss", "training", "gradients", "call", "kept"),
+    [
+        (True, True, True, {}, False),
+        (True, True, True, {"skip_logits": False}, True),
+        (True, True, False, {}, True),
+        (True, False, True, {}, True),
+        (True, False, False, {"skip_logits": True}, False),
+        (True, True, True, {"labels": None, "skip_logits": True}, True),
+        ("always", False, False, {}, False),
+        (False, True, True, {}, True),
+    ],
+)
+def test_which_calls_have_logits(model, loss, training, gradients, call, kept):
+    expected = model(**batch() | call).loss
+    swap(model, loss=loss, where=lambda name, module: name == "lm_head")
+    with torch.set_grad_enabled(gradients):
+        output = model.train(training)(**batch() | call)
+    assert has_logits(output) == kept
+    torch.testing.assert_close(output.loss, expected)
+
+
+def test_using_missing_logits_names_the_cure_and_the_cure_works(model):
+    swap(model)
+    output = model(**batch())
+    uses = [
+        lambda x: x.shape,
+        lambda x: x[..., :-1, :],
+        lambda x: 2 * x,
+        lambda x: torch.ones(1) + x,
+        lambda x: torch.argmax(x, -1),
+        lambda x: torch.cat([x, x]),
+        list,
+        len,
+    ]
+    for logits in output.logits, output["logits"], model(**batch(), return_dict=False)[1]:
+        for use in uses:
+            with pytest.raises(RuntimeError, match=ADVICE):
+                use(logits)
+    assert "no logits" in repr(output)
+    gathered = torch.nn.parallel.gather([{"logits": output.logits}] * 2, "cpu")
+    assert "no logits" in repr(gathered)
+    swap(model, loss=False)
+    assert has_logits(model(**batch()))
+
+
+def test_a_failed_call_or_another_threads_leaves_the_head_alone(model):
+    hidden, seen = torch.ones(2, 64, device=DEVICE), []
+
+    def meanwhile(*_):
+        thread = threading.Thread(target=lambda: seen.append(model.lm_head(hidden)))
+        thread.start()
+        thread.join()
+        raise KeyboardInterrupt
+
+    swap(model)
+    model.model.register_forward_hook(meanwhile)
+    with pytest.raises(KeyboardInterrupt):
+        model(**batch())
+    assert [type(x) for x in (*seen, model.lm_head(hidden))] == [torch.Tensor] * 2
+
+
+def test_generate_gives_the_same_tokens(model):
+    options = {"inputs": batch()["input_ids"], "max_new_tokens": 3, "do_sample": False}
+    expected = model.eval().generate(**options)
+    report = swap(model)
+    assert torch.equal(model.generate(**options), expected) and report.fused["gated_silu"] == 3
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"model": "gpt2"}, {"where": "mlp"}, {"min_rows": -1}, {"min_rows": "8"}, {"loss": "never"}],
+    ids=str,
+)
+def test_a_bad_argument_is_named_and_changes_nothing(model, arguments):
+    with pytest.raises((TypeError, ValueError), match=f"swap: {next(iter(arguments))} must be"):
+        load_swap()(**{"model": model} | arguments)
+    assert type(model) is transformers.LlamaForCausalLM
+
+
+def test_a_site_that_was_not_adopted_is_skipped(model):
+    report = swap(model, ("loss",))
+    assert report.skipped == {MLP: "swap.py has no module for gated_silu"}
