@@ -9,13 +9,13 @@ SETUP := build/path/kgen_templates
 export PYTHONPATH := $(CURDIR):$(CURDIR)/build/path$(if $(PYTHONPATH),:$(PYTHONPATH))
 endif
 
-.PHONY: demo example test test-all test-gpu test-newest-triton lint generate bench
+.PHONY: demo example test test-all test-gpu test-newest-triton sweep lint generate bench
 
 demo: $(SETUP)
 	$(PYTHON) examples/demo.py
 
 example: $(SETUP)
-	$(PYTHON) examples/gpt2.py $(ARGS)
+	$(PYTHON) examples/fine_tune.py $(ARGS)
 
 test: $(SETUP)
 	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
@@ -32,6 +32,9 @@ test-newest-triton: $(SETUP)
 	$(PYTHON) -m pip install --no-deps --target build/newest-triton triton
 	PYTHONPATH="$(CURDIR)/build/newest-triton$${PYTHONPATH:+:$$PYTHONPATH}" \
 		$(PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)
+
+sweep: $(SETUP)
+	KGEN_SWEEP=1 $(PYTHON) -m pytest -n 2 --dist worksteal -rs tests/kernels/swap -k test_sweep $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

@@ -33,14 +33,19 @@ def _config(name: str) -> Any:
     except Exception as error:  # The hub, JSON and each config's validation have their own.
         if "trust_remote_code" in str(error):
             raise Refusal(f"{name} needs code of its own, and kgen runs none.") from None
+        if "UTF-8 BOM" in str(error.__context__):
+            raise Refusal(
+                f"The config of {name} starts with a BOM, which transformers cannot read. "
+                "Save it as UTF-8 without one."
+            ) from None
         where = "" if path.exists() else ", which is no file or folder here,"
         raise Refusal(f"Cannot read a config from {name}{where}: {_summary(error)}") from None
 
 
 def _model(config: Any) -> torch.nn.Module:
     if config.architectures:
-        cls = getattr(transformers, str(config.architectures[0]), None)
-        if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+        cls: Any = getattr(transformers, str(config.architectures[0]), None)
+        if not hasattr(cls, "_from_config"):
             version = transformers.__version__
             raise Refusal(f"transformers {version} has no model {config.architectures[0]!r}.")
         return cls._from_config(config)

@@ -19,7 +19,7 @@ def python(*arguments, **options) -> subprocess.CompletedProcess:
 
 
 @pytest.mark.slow
-def test_a_wheel_built_from_the_source_distribution_emits(kgen, tmp_path):
+def test_a_wheel_built_from_the_source_distribution_emits_and_adopts(kgen, tmp_path):
     pytest.importorskip("build.env")  # Plain `build` could be the checkout's folder.
     pytest.importorskip("setuptools", minversion="77")
     source = tmp_path / "source"
@@ -42,6 +42,10 @@ def test_a_wheel_built_from_the_source_distribution_emits(kgen, tmp_path):
     command = "emit mm --no-backward --stdout"
     printed = python("-S", "-m", "kgen", *command.split(), env=os.environ | {"PYTHONPATH": path})
     assert printed.stdout == kgen(command)
+    pytest.importorskip("transformers")
+    Path("config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1}')
+    python("-S", "-m", "kgen", "adopt", "config.json", env=os.environ | {"PYTHONPATH": path})
+    assert "10 files checked: all current" in kgen("check generated")
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ MAX_PARAMETERS = 30_000_000
 _NAMES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     64: "hidden_size d_model n_embd emb_dim dim embedding_size word_embed_proj_dim lru_width "
-    "embedding_dim attention_hidden_size d_embed input_embedding_size output_embedding_size",
+    "embedding_dim attention_hidden_size d_embed adapter_in_dim adapter_out_dim input_embedding_size output_embedding_size",
     96: "intermediate_size ffn_dim n_inner d_ff dff d_inner ffn_hidden_size decoder_ffn_dim "
     "encoder_ffn_dim intermediate_size_mlp dim_ff dense_intermediate_size feed_forward_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
@@ -28,31 +28,41 @@ _NAMES = {
     "linear_value_head_dim global_head_dim hidden_size_per_layer_input index_head_dim "
     "mamba_d_state state_size ssm_state_size",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim chunk_size mamba_chunk_size index_topk",
-    1: "n_group num_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
 }
 _SIZES = {name: size for size, names in _NAMES.items() for name in names.split()}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
-_INDEXED = {"index_n_heads": 4, "index_kv_heads": 1, "index_head_dim": 16, "index_topk": 8}
+_INDEXED = {"n_heads": 4, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
 # What a family needs beyond that, often because its default config leaves it out.
 _OWN = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 4}},
     "deepseek_v2": _ROUTED,
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 0},
+    "dory": {"num_hidden_layers": 3, "layer_types": None}
+    | dict.fromkeys(["n_input_layers", "n_recurrent_layers", "n_output_layers"], 1),
     "dots1": _ROUTED,
     "granitemoehybrid": _MAMBA,
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
-    "kolibri1_1": {"index_layers": None},
+    "kolibri1_1": {
+        "index_num_heads": 1,
+        "index_layers": [],
+        "kv_source_layers": [0, 1],
+        "layer_types": ["sliding_attention"] * 2,
+    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 8},
     "marian": {"decoder_vocab_size": VOCABULARY},
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 4},
-    "qwen4_exp_text": _INDEXED,
-    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * LAYERS},
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXED.items()},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * LAYERS}
+    | {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},  # It reseeds.
     "xmod": {"default_language": "en_XX"},
     "zamba2": {"mamba_headdim": 16},
     "zaya": {"num_experts_per_tok": 1},

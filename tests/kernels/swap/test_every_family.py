@@ -50,9 +50,9 @@ def test_sweep(family, record_property):
     except Exception as error:
         pytest.skip(f"no tiny {family} trains, even unchanged: {error!r:.100}")
     report = compare(model)
-    if report.swapped:
-        assert_every_kind_ran(report)
+    # A site that is never called, as in a vision tower, is neither fused nor steps aside.
+    assert {reason for _, reason in report.stepped_aside} <= {"the model was given no labels"}
     has_loss = any(kind.endswith("loss") for kind in report.fused)
-    assert has_loss or report.skipped
+    assert has_loss or "no fused loss" in str(report)
     record_property("fused", " ".join(sorted(report.fused)))
     record_property("skipped", "; ".join(sorted(set(report.skipped.values()))))

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import re
 import threading
 import warnings
 
@@ -115,6 +116,16 @@ def test_few_rows_go_to_the_models_code_in_silence(model, min_rows, fused):
         warnings.filterwarnings("error", "swap")
         assert has_logits(model(**batch())) == (not fused)
     assert sum(report.fused.values()) == fused
+
+
+def test_a_wider_model_is_fused_from_fewer_rows():
+    def limit(width):
+        layers = torch.nn.Linear(width, 8, device="meta"), torch.nn.GELU("tanh")
+        report = swap(model := torch.nn.Sequential(*layers), min_rows=None)
+        model(torch.empty(1, width, device="meta"))
+        return int(re.search(r"min_rows is (\d+)", str(report))[1])
+
+    assert [limit(width) for width in (512, 2048, 8192)] == [4 * 3072, 3072, 3072 / 8]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """`adopt --weights`: a swapped model equals the unchanged one on the rounded weights."""
 
 import copy
-import pickle
+import io
 
 import pytest
 import torch
@@ -38,7 +38,9 @@ def test_layers_are_quantised_and_their_state_dict_loads(kind):
     torch.nn.init.zeros_(other.model.layers[0].mlp.up_proj.weight)
     swap(other, ("loss", kind))
     other.load_state_dict(model.state_dict())
-    for each in other, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    for each in other, copy.deepcopy(model), torch.load(file, weights_only=False):
         assert_same(logits(each), expected)
 
 

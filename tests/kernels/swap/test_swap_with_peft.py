@@ -119,6 +119,6 @@ def test_fp32_adapters_on_bf16_weights_are_fused_only_under_autocast():
     theirs = step(model, autocast=True)
     report = swap(model, ("loss", "lora"), "bf16")
     step(model)
-    assert report.fused == {"loss": 1} and "autocast is off" in str(report)
+    assert report.fused == {"loss": 1} and "autocast does not cast it" in str(report)
     assert_as_accurate(step(model, autocast=True), theirs, exact)
     assert report.fused == {"loss": 2, "lora": 7}

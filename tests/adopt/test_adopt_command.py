@@ -1,0 +1,160 @@
+"""`kgen adopt`: what it finds, what it writes, and what it refuses."""
+
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kgen.cases.jobs import Target, plan_jobs
+from kgen.cases.sheet import read_sheet
+from kgen.spec.adoption import Adoption
+from kgen.vendor.comparison import read_stamped
+
+pytest.importorskip("transformers")
+
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 128}
+LLAMA = {"model_type": "llama", "num_attention_heads": 4, **SIZES}
+GPT2 = {"model_type": "gpt2", "n_embd": 48, "n_layer": 1, "vocab_size": 101}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+@pytest.fixture
+def adopt(kgen):
+    def run(config, flags="", exit_code=0):
+        Path("model").mkdir(exist_ok=True)
+        Path("model/config.json").write_text(json.dumps(config))
+        return kgen(f"adopt model -o app {flags}", exit_code)
+
+    return run
+
+
+def adoption():
+    return Adoption.parse(read_stamped(Path("app/swap.py")).recipe.command)
+
+
+def rows():
+    with open("app/cases.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_llama_gets_its_modules_a_short_swap_and_its_shapes(adopt, kgen):
+    output = adopt(LLAMA, "--tokens 100-300")
+    assert "gated_silu: model.layers.*.mlp (2)" in output and "from app.swap import swap" in output
+    modules = "linear_cross_entropy_bf16", "swiglu_bf16", "linear_lora_bf16"
+    names = {f"{name}{end}.py" for name in modules for end in ("", "_precompile")}
+    names |= {"_kgen_runtime.py", "_kgen_precompile.py", "_kgen_swap.py", "swap.py", "cases.csv"}
+    assert {path.name for path in Path("app").iterdir()} == names
+    assert len(Path("app/swap.py").read_text().splitlines()) <= 70
+    assert {row["m"] for row in rows()} == {"100", "256", "300"}
+    assert {(row["op"], row["n"], row["k"]) for row in rows()} == {
+        ("linear_cross_entropy", "128", "64"),
+        ("swiglu", "96", "64"),
+        *(("linear_lora", *sizes) for sizes in [("64", "64"), ("96", "64"), ("64", "96")]),
+    }
+    assert "all current" in kgen("check app")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "flags", "sites"),
+    [
+        (LLAMA | {"model_type": "gemma2"}, "--no-lora", "capped_loss gated_gelu_tanh"),
+        (LLAMA | EXPERTS | {"model_type": "qwen3_moe"}, "--no-lora", "loss experts_silu"),
+        (GPT2, "--dtype FP16", "loss linear_gelu_tanh unaligned lora"),
+        (LLAMA | {"architectures": ["LlamaModel"]}, "--no-lora --dtype any", "gated_silu"),
+        ({"model_type": "vit", "num_hidden_layers": 1}, "--no-lora", "linear_gelu"),
+        (LLAMA | {"tie_word_embeddings": True}, "--weights int4", "loss int4 lora_int4"),
+        (LLAMA, "--weights fp8 --no-lora", "fp8"),
+    ],
+)
+def test_each_case_fits_a_module_and_each_module_a_case(adopt, config, flags, sites):
+    adopt(config, flags)
+    assert adoption().sites == tuple(sites.split())
+    targets = [Target(Path(spec.name), spec) for spec in adoption().modules.values()]
+    sheet = read_sheet(Path("app/cases.csv"))
+    assert not sheet.ignored_columns and plan_jobs(targets, sheet.cases)[1] == []
+    if "experts_silu" in sites:
+        assert (sheet.cases[-1].shape, sheet.cases[0].m) == ("6x8192x32x64x2", 1)
+
+
+def test_with_nothing_to_swap_there_is_still_a_swap(adopt):
+    config = LLAMA | {"architectures": ["LlamaModel"], "hidden_act": "mish"}
+    output = adopt(config, "--no-lora")
+    assert "nothing to swap" in output and "it uses mish" in output
+    code = "import torch, swap; print(swap.swap(torch.nn.Linear(8, 8)))"
+    done = subprocess.run([sys.executable, "-c", code], cwd="app", capture_output=True, text=True)
+    assert done.stdout.startswith("Swapped 0 modules"), done.stderr
+
+
+def test_a_second_adopt_says_what_it_replaces(adopt, snapshot):
+    adopt(LLAMA)
+    before = {path: x for path, x in snapshot().items() if path.parent.name == "app"}
+    assert "Wrote" not in adopt(LLAMA) and before.items() <= snapshot().items()
+    cases = Path("app/cases.csv")
+    cases.write_bytes(b"\xef\xbb\xbf" + cases.read_bytes().replace(b"\n", b"\r\n"))
+    output = adopt(LLAMA | {"vocab_size": 256}, "--no-lora")
+    assert "in place of: kgen adopt" in output and "Replaced app/cases.csv" in output
+    assert "no longer uses app/linear_lora_bf16.py" in output and rows()[0]["n"] == "256"
+
+
+@pytest.mark.parametrize("name", ["swap.py", "cases.csv", "_kgen_swap.py", "swiglu_bf16.py"])
+@pytest.mark.parametrize("is_foreign", [False, True], ids=["edited", "foreign"])
+def test_a_users_file_is_kept_unless_forced(adopt, kgen, snapshot, name, is_foreign):
+    adopt(LLAMA, "--no-lora")
+    path = Path("app", name)
+    path.write_text("mine = 1\n" if is_foreign else f"{path.read_text()}mine = 1\n")
+    before = snapshot()
+    output = kgen("adopt model -o app --tokens 64", 1)
+    assert name in output and "--force" in output and snapshot() == before
+    kgen("adopt model/config.json -o app --tokens 64 --force")
+    assert "mine = 1" not in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "Cannot read a config"),
+        ("[]", "Cannot read a config"),
+        ('{"hidden_size": 8}', "model_type"),
+        ('{"model_type": "no_such"}', "no_such"),
+        (json.dumps(LLAMA | {"architectures": ["logging"]}), "has no model 'logging'"),
+        (json.dumps(LLAMA | {"hidden_act": "no_such"}), "Cannot build a model"),
+        ('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}', "kgen runs none"),
+    ],
+)
+def test_a_config_that_cannot_be_built_writes_nothing(kgen, snapshot, text, message):
+    Path("model").mkdir()
+    Path("model/config.json").write_text(text)
+    Path("model/own.py").write_text("open('ran', 'w')")
+    before = snapshot()
+    assert message in kgen("adopt model", 1) and snapshot() == before
+
+
+def test_a_config_with_a_bom_is_refused_as_transformers_would(kgen):
+    text = json.dumps(LLAMA, indent=1).replace("\n", "\r\n")
+    Path("config.json").write_bytes(text.encode("utf-8-sig"))
+    assert "starts with a BOM" in kgen("adopt config.json", 1)
+    Path("config.json").write_bytes(text.encode())
+    assert "LlamaForCausalLM has these sites" in kgen("adopt config.json --no-lora")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "exit_code", "message"),
+    [
+        ("./gone", 1, "no file or folder"),
+        ("gone.json", 1, "no file or folder"),
+        (".", 1, "holds no config.json"),
+        ("nobody/nothing", 1, "Cannot read a config from nobody/nothing"),
+        (". --dtype int8", 2, "--dtype is one of"),
+        (". --weights int3", 2, "--weights is one of"),
+        (". --tokens 0", 2, "--tokens"),
+        (". --tokens 9-1", 2, "Write 1-9"),
+        (". --tokens 1-", 2, "such as 1-8192"),
+    ],
+)
+def test_bad_arguments_write_nothing(kgen, snapshot, monkeypatch, arguments, exit_code, message):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert message in kgen(f"adopt {arguments}", exit_code) and not snapshot()
