@@ -26,13 +26,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer  # noqa
 
 FOLDER = ROOT / "build/example"
 DEVICE = "cuda" if ON_GPU else "cpu"
+DTYPE = "bf16" if ON_GPU else "fp32"  # Most CPUs are very slow in bf16.
 INTERPRETED_BLOCKS = 2
 WARM_UP_STEPS = 3
 LOSS_TOLERANCE = 0.01
 
 
 def adopt(name: str) -> Callable[..., Any]:
-    command = ["kgen", "adopt", name, "-o", str(FOLDER), "--force"]
+    command = ["kgen", "adopt", name, "--dtype", DTYPE, "-o", str(FOLDER), "--force"]
     print(f"$ {' '.join(command)}", flush=True)
     if subprocess.run([sys.executable, "-m", *command]).returncode:
         sys.exit("With no network, give --model a config file, and add --from-config.")
@@ -70,7 +71,7 @@ def take_step(model: Any, optimizer: torch.optim.Optimizer, batch: Tensor) -> tu
     """The loss, and the step's time in ms."""
     torch.manual_seed(0)  # Both models get the same dropout.
     start = time.perf_counter()
-    with torch.autocast(DEVICE, torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
         loss = model(input_ids=batch, labels=batch, use_cache=False).loss
     loss.backward()
     optimizer.step()

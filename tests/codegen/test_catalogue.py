@@ -7,7 +7,7 @@ from kgen.spec.ops import OPS
 from kgen.spec.variant import BIAS_SHAPES, DTYPES
 from kgen.vendor import files
 from kgen.vendor.comparison import read_stamped
-from kgen.vendor.kinds import MODULE
+from kgen.vendor.kinds import MODULE, SWAP, SWAP_ENGINE
 
 CATALOGUE = Path(__file__).parents[2] / "generated"
 PATHS = sorted(path for path in CATALOGUE.rglob("*.py") if path.name != "__init__.py")
@@ -20,6 +20,9 @@ def test_the_catalogue_is_current_to_the_byte():
     for path in MODULES:
         texts = files.generate(files.read_spec(path))
         expected |= {path.with_name(name): text for name, text in texts.items()}
+    for path in PATHS:
+        if (recipe := read_stamped(path).recipe).kind in (SWAP, SWAP_ENGINE):
+            expected[path] = files.text_of(recipe)
     assert sorted(expected) == PATHS
     stale = [path.name for path in PATHS if path.read_text("utf-8") != expected[path]]
     assert not stale, "run `make generate`"

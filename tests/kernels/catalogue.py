@@ -11,6 +11,7 @@ LINEAR = "linear"
 LINEAR_GELU = "linear --activation gelu_tanh"
 MUL_RELU = "mul_relu"
 SWIGLU = "swiglu"
+GEGLU = "swiglu --activation gelu_tanh"
 CAPPED = (
     'linear --name capped --epilogue "cap * tanh(x / cap) + skip" '
     "--input cap:scalar --input skip:full"
