@@ -2,6 +2,7 @@
 
 import copy
 import runpy
+import shutil
 import statistics
 import subprocess
 import sys
@@ -26,14 +27,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer  # noqa
 
 FOLDER = ROOT / "build/example"
 DEVICE = "cuda" if ON_GPU else "cpu"
-DTYPE = "bf16" if ON_GPU else "fp32"  # Most CPUs are very slow in bf16.
-INTERPRETED_BLOCKS = 2
+INTERPRETED_BLOCKS = 1
 WARM_UP_STEPS = 3
 LOSS_TOLERANCE = 0.01
 
 
 def adopt(name: str) -> Callable[..., Any]:
-    command = ["kgen", "adopt", name, "--dtype", DTYPE, "-o", str(FOLDER), "--force"]
+    shutil.rmtree(FOLDER, ignore_errors=True)  # It may be of another version.
+    command = ["kgen", "adopt", name, "-o", str(FOLDER)]
     print(f"$ {' '.join(command)}", flush=True)
     if subprocess.run([sys.executable, "-m", *command]).returncode:
         sys.exit("With no network, give --model a config file, and add --from-config.")
@@ -63,7 +64,7 @@ def keep_tokens_in_use(model: Any, batches: Tensor) -> Tensor:
 
 
 def is_interpreted(name: str, module: torch.nn.Module) -> bool:
-    """The interpreter is slow, so it gets the loss and only the first blocks."""
+    """The interpreter is slow, so it gets the loss and only the first block."""
     return all(int(part) < INTERPRETED_BLOCKS for part in name.split(".") if part.isdigit())
 
 
@@ -71,7 +72,7 @@ def take_step(model: Any, optimizer: torch.optim.Optimizer, batch: Tensor) -> tu
     """The loss, and the step's time in ms."""
     torch.manual_seed(0)  # Both models get the same dropout.
     start = time.perf_counter()
-    with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
+    with torch.autocast(DEVICE, torch.bfloat16):
         loss = model(input_ids=batch, labels=batch, use_cache=False).loss
     loss.backward()
     optimizer.step()
@@ -118,9 +119,9 @@ RATE = click.FloatRange(0, min_open=True)
 @click.option("--from-config", is_flag=True, help="Use random weights. --model may be a config.")
 @click.option("--batch", type=COUNT, default=32 if ON_GPU else 1, help="Sequences in a step.")
 @click.option(
-    "--length", type=click.IntRange(2), default=1024 if ON_GPU else 128, help="A sequence's tokens."
+    "--length", type=click.IntRange(2), default=1024 if ON_GPU else 64, help="A sequence's tokens."
 )
-@click.option("--steps", type=COUNT, default=20 if ON_GPU else 4, help="Steps of fine-tuning.")
+@click.option("--steps", type=COUNT, default=20 if ON_GPU else 3, help="Steps of fine-tuning.")
 @click.option("--learning-rate", type=RATE, default=1e-4, help="AdamW's learning rate.")
 def main(
     name: str, from_config: bool, batch: int, length: int, steps: int, learning_rate: float

@@ -12,6 +12,7 @@ COMMANDS = [
     "mm --batch-invariant",
     "addmm --name a_name_that_is_long_enough_to_break_lines",
     "swiglu --dtype fp16 --cpu torch",
+    "swiglu --activation gelu_tanh",
     "mul_relu --cpu torch",
     "pointwise --name power --epilogue 'x ** p + y' --input p:scalar --input y:row",
 ]

@@ -11,7 +11,6 @@ LINEAR = "linear"
 LINEAR_GELU = "linear --activation gelu_tanh"
 MUL_RELU = "mul_relu"
 SWIGLU = "swiglu"
-GEGLU = "swiglu --activation gelu_tanh"
 CAPPED = (
     'linear --name capped --epilogue "cap * tanh(x / cap) + skip" '
     "--input cap:scalar --input skip:full"
@@ -39,4 +38,7 @@ ACTIVATED = [
     "linear --dtype fp16 --activation silu",
     "mm --dtype fp16 --activation gelu",
     "bmm --dtype bf16 --activation silu",
+    "swiglu --dtype bf16 --activation gelu_tanh",
+    "swiglu --dtype fp16 --activation gelu",
+    "swiglu --dtype fp32 --activation relu",
 ]

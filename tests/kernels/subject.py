@@ -22,7 +22,8 @@ class Subject:
         self.function = getattr(self.module, spec.function)
         self.dtype = DTYPES[spec.dtypes[0]]
         self.forms = dict(item.split(":") for item in spec.inputs)
-        activation = spec.activation and f"{spec.activation}(x)"
+        applied = "(gate) * x" if spec.op.gated else "(x)"
+        activation = spec.activation and f"{spec.activation}{applied}"
         self.expression = activation or self.op.expression or spec.expression or "x"
 
     def __call__(self, *arguments, **named):
