@@ -26,6 +26,14 @@ class Findings:
         self.shapes.setdefault(kind, []).extend(shapes)
 
 
+class _Quantised(torch.nn.Module):
+    """All that `find` sees of a narrow layer: it holds a tensor, and is no linear layer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.empty(0))
+
+
 @cache
 def engine() -> Any:
     module = sys.modules[f"{__name__}._kgen_swap"] = ModuleType(f"{__name__}._kgen_swap")
@@ -47,8 +55,8 @@ def find(model: torch.nn.Module, dtype: str, weights: str | None, lora: bool) ->
         layers = [model.get_submodule(name) for name in narrow] or adaptable
         layout = "NT" if narrow else None
         findings.add(f"lora_{weights}" if narrow else "lora", [_shape(x, layout) for x in layers])
-    for name in narrow:  # To `find`, as a quantised layer is: no linear one.
-        model.set_submodule(name, torch.nn.PReLU(device="meta"))
+    for name in narrow:
+        model.set_submodule(name, _Quantised())
     for name, module, site in engine().find(model, 4 if dtype == "fp32" else 2):
         if not isinstance(site, str):
             findings.sites[name] = site.kind

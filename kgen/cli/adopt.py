@@ -88,7 +88,9 @@ def _show_findings(model: str, findings: "Findings", adoption: Adoption) -> None
     click.echo(f"{model} has these sites:" if findings.sites else f"{model} has nothing to swap.")
     names = engine()._grouped(findings.sites)
     for kind in adoption.sites:
-        later = "peft's layers, if you add adapters" if kind.startswith("lora") else ""
+        later = (
+            "peft's layers, if you add adapters before the swap" if kind.startswith("lora") else ""
+        )
         click.echo(f"  {kind}: {names.get(kind, later or 'the head, outside the loss')}")
     for reason, skipped in engine()._grouped(findings.skipped).items():
         click.echo(f"  skipped {skipped}: {reason}")

@@ -22,8 +22,8 @@ TINY |= {"num_hidden_layers": 1, "num_attention_heads": 2}
 def run(tmp_path, monkeypatch):
     (config := tmp_path / "config.json").write_text(json.dumps(TINY))
     monkeypatch.setattr(example, "FOLDER", tmp_path / "kernels")
-    sizes = "--from-config --batch 2 --length 32 --steps 4 --learning-rate 0.01".split()
-    return lambda: CliRunner().invoke(example.main, ["--model", config, *sizes])
+    sizes = "--from-config --batch 2 --length 32 --steps 4 --learning-rate 0.01"
+    return lambda: CliRunner().invoke(example.main, f"--model {config} {sizes}")
 
 
 def test_both_models_learn_and_agree(run):

@@ -13,7 +13,8 @@ MAX_PARAMETERS = 30_000_000
 _NAMES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     64: "hidden_size d_model n_embd emb_dim dim embedding_size word_embed_proj_dim lru_width "
-    "embedding_dim attention_hidden_size d_embed adapter_in_dim adapter_out_dim input_embedding_size output_embedding_size",
+    "embedding_dim attention_hidden_size d_embed adapter_in_dim adapter_out_dim "
+    "input_embedding_size output_embedding_size",
     96: "intermediate_size ffn_dim n_inner d_ff dff d_inner ffn_hidden_size decoder_ffn_dim "
     "encoder_ffn_dim intermediate_size_mlp dim_ff dense_intermediate_size feed_forward_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "

@@ -140,6 +140,16 @@ def test_the_same_swap_serves_a_multimodal_class():
     assert report.fused == {"gated_silu": 2, "loss": 1}
 
 
+def test_a_model_that_holds_a_causal_one_has_its_loss_fused():
+    decoder = tiny_model("bert", is_decoder=True, add_cross_attention=True)
+    model = transformers.EncoderDecoderModel(encoder=tiny_model("bert").bert, decoder=decoder)
+    model.config.decoder_start_token_id = model.config.pad_token_id = 0
+    expected = step(model.to(DEVICE).train())
+    report = swap(model, ("loss",))
+    assert_same(step(model), expected)
+    assert report.fused == {"loss": 1}
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "qwen3_moe", "lora"])
 def test_torch_compile_makes_one_graph_for_every_step(family):
     model = llama() if family == "lora" else tiny_model(family).to(DEVICE)

@@ -67,7 +67,10 @@ def test_undo_gives_back_the_classes_and_the_bits(model):
     assert [type(x) for x in model.modules()] == classes
     assert torch.equal(results(model)["logits"], expected["logits"])
     assert has_logits(twin(**batch())) and sum(report.fused.values()) == 2
-    assert swap(twin).swapped == swap(model).swapped == report.swapped
+    for each in twin, model:
+        again = swap(each)
+        step(each)
+        assert again.fused == report.fused
 
 
 def test_a_copy_and_a_replica_are_fused_on_their_own_weights(model):
@@ -170,8 +173,10 @@ def test_using_missing_logits_names_the_cure_and_the_cure_works(model):
     assert "no logits" in repr(output)
     gathered = torch.nn.parallel.gather([{"logits": output.logits}] * 2, "cpu")
     assert "no logits" in repr(gathered)
-    swap(model, loss=False)
-    assert has_logits(model(**batch()))
+    model.forward = model.forward  # As accelerate holds on to it.
+    for loss, kept in (False, True), (True, False):
+        swap(model, loss=loss)
+        assert has_logits(model(**batch())) == kept
 
 
 def test_a_failed_call_or_another_threads_leaves_the_head_alone(model):
@@ -206,6 +211,36 @@ def test_a_bad_argument_is_named_and_changes_nothing(model, arguments):
     with pytest.raises((TypeError, ValueError), match=f"swap: {next(iter(arguments))} must be"):
         load_swap()(**{"model": model} | arguments)
     assert type(model) is transformers.LlamaForCausalLM
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("min_rows", [0, 100])
+def test_exporting_and_tracing_give_torchs_ops_for_any_size(min_rows):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 16), torch.nn.GELU("tanh")).to(DEVICE)
+    x = torch.randn(200, 32, device=DEVICE)
+    expected, sizes = model(x), ({0: torch.export.Dim("rows", max=8192)},)
+    swap(model, min_rows=min_rows)
+    for strict in False, True:
+        program = torch.export.export(model, (x[:8],), dynamic_shapes=sizes, strict=strict)
+        assert torch.equal(program.module()(x), expected)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert torch.equal(torch.fx.symbolic_trace(model)(x), expected)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=8192)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), expected)
+
+
+@pytest.mark.slow
+def test_a_compiled_call_of_few_rows_keeps_its_logits(model):
+    report = swap(model, min_rows=100)
+    torch.compiler.reset()
+    assert has_logits(torch.compile(model, backend="eager", fullgraph=True)(**batch()))
+    assert not report.fused
+
+
+def test_a_lazy_layer_is_left_alone():
+    assert not swap(torch.nn.Sequential(torch.nn.LazyLinear(13), torch.nn.ReLU())).swapped
 
 
 def test_a_site_that_was_not_adopted_is_skipped(model):

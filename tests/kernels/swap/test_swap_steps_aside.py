@@ -1,5 +1,7 @@
 """What swap cannot reproduce goes to the model's own code, whether it came before or after."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ transformers = pytest.importorskip("transformers")
 
 from families import tiny_model  # noqa: E402
 from support import DEVICE, ON_GPU, slow  # noqa: E402
-from swapping import assert_same, batch, results, step, swap  # noqa: E402
+from swapping import assert_same, batch, gradients, results, step, swap  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:swap")
 
@@ -41,6 +43,11 @@ def own_loss(logits, labels, **_):
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten()) + logits.square().mean()
 
 
+def normed(layer):
+    torch.manual_seed(3)
+    nn.utils.parametrizations.spectral_norm(layer)
+
+
 def with_bias(layer):
     layer.bias = nn.Parameter(torch.ones_like(layer.weight[:, 0]))
 
@@ -62,6 +69,7 @@ CHANGES = {
     "accelerate": (lambda m: accelerate_hook(mlp(m).up_proj), "gated_silu", "forward of its own"),
     "activation": (lambda m: setattr(mlp(m), "act_fn", nn.Hardswish()), "gated_silu", ""),
     "bias": (lambda m: with_bias(mlp(m).gate_proj), "gated_silu", "has a bias"),
+    "gate's norm": (lambda m: normed(mlp(m).gate_proj), "gated_silu", "has a parametrization"),
     "head's hook": (lambda m: doubled(m.lm_head), "loss", "has a hook"),
     "head's forward": (lambda m: own_forward(m.lm_head), "loss", "forward of its own"),
     "loss_function": (lambda m: setattr(m, "loss_function", own_loss), "loss", "loss_function"),
@@ -90,6 +98,44 @@ def test_a_reason_warns_once():
     with pytest.warns(UserWarning, match="gated_silu stepped aside: its gate_proj has a") as caught:
         step(model), step(model)
     assert sum("swap" in str(each.message) for each in caught) == 1
+
+
+def test_a_hook_that_is_gone_by_a_checkpoints_second_run():
+    model, unchanged = llama(), llama()
+    report = swap(model, ("gated_silu",))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with mlp(model).up_proj.register_forward_hook(lambda *_: None):
+        loss = model(**batch(), use_cache=False).loss
+    loss.backward()
+    assert_same({"loss": loss, **gradients(model)}, step(unchanged))
+    assert_same(step(model, use_cache=False), step(unchanged))
+    assert report.fused == {"gated_silu": 2}
+
+
+def test_a_forward_that_asks_for_a_tensor_gets_one():
+    class Regularised(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            output = super().forward(input_ids, labels=labels)
+            if isinstance(output.logits, torch.Tensor):
+                output.loss = output.loss + output.logits.square().mean()
+            return output
+
+    model = Regularised(llama().config).to(DEVICE)
+    expected = step(model)
+    assert "whether a value is a tensor" in swap(model, ("loss",)).skipped["lm_head"]
+    assert_same(step(model), expected)
+
+
+def test_a_hook_may_use_the_head_as_a_lens():
+    def lens(model):
+        seen = []
+        model.model.norm.register_forward_hook(lambda _, x, __: seen.append(model.lm_head(x[0])))
+        found = step(model)
+        return found | {"lens": copy.copy(seen[0]), "zeros": (seen[0] == 0).float()}
+
+    model = llama()
+    swap(model, ("loss",))
+    assert_same(lens(model), lens(llama()))
 
 
 def test_a_global_hook_sees_every_layer():
@@ -153,12 +199,7 @@ def assigned(model):
     model.load_state_dict({name: 1.5 * x for name, x in model.state_dict().items()}, assign=True)
 
 
-def normed(model):
-    nn.utils.parametrizations.weight_norm(mlp(model).gate_proj)
-    nn.utils.parametrizations.weight_norm(model.lm_head)
-
-
-@pytest.mark.parametrize("change", [resized, tied, assigned, normed])
+@pytest.mark.parametrize("change", [resized, tied, assigned])
 def test_weights_are_read_on_each_call(change):
     model, unchanged = llama(), llama()
     report = swap(model)
@@ -205,7 +246,7 @@ def test_logits_that_something_else_uses_are_computed(is_later):
     for model in models:
         model.to(DEVICE).z_loss_coefficient = 0.1
     assert_same(*(step(model, use_cache=False) for model in models))
-    assert not report.fused and "the logits are used by logsumexp" in str(report)
+    assert not report.fused and "the logits also go to logsumexp" in str(report)
 
 
 def clamped_gate(self, x):

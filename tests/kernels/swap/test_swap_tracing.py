@@ -40,6 +40,11 @@ def kept(module, x):
     return x
 
 
+def uncast(layer, x):
+    with torch.autocast("cuda", enabled=False):
+        return layer(x)
+
+
 def run(module):
     torch.manual_seed(0)
     x = torch.randn(3, 5, 32).to(DEVICE).requires_grad_()
@@ -72,6 +77,8 @@ SKIPPED = {
     "own gradient inside": lambda m, g, u, x: m.down_proj(m.act_fn(Halved.apply(g)) * u),
     "tensor's hook": lambda m, g, u, x: m.down_proj(m.act_fn(hooked(g)) * u),
     "keeps state": lambda m, g, u, x: m.down_proj(m.act_fn(kept(m, g)) * u),
+    "own autocast": lambda m, g, u, x: uncast(m.down_proj, m.act_fn(g) * u),
+    "no gradient": lambda m, g, u, x: torch.no_grad()(m.down_proj)(m.act_fn(g) * u),
     "two results": lambda m, g, u, x: (m.down_proj(m.act_fn(g) * u), g),
 }
 

@@ -92,3 +92,22 @@ def test_adapters_train_on_quantised_layers():
     report = swap(model, ("loss", "int4", "lora_int4"))
     assert_same(step(model), step(round_like(wide, model)))
     assert report.fused == {"lora_int4": 7, "loss": 1}
+
+
+@pytest.mark.parametrize("is_trainable", [True, False])
+def test_what_peft_trains_and_saves_stays_wide(is_trainable):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_proj"])
+    model = transformers.LlamaForSequenceClassification(llama().config)
+    model = peft.get_peft_model(model, config)
+    if not is_trainable:
+        model.requires_grad_(False)
+    saved = peft.get_peft_model_state_dict(model)
+    assert len(swap(model, ("int4",)).swapped) == 7
+    assert_same(peft.get_peft_model_state_dict(model), saved, tolerance=0)
+
+
+def test_a_layer_that_alone_trains_stays_wide():
+    model = llama().requires_grad_(False)
+    model.lm_head.requires_grad_()
+    assert "it trains" in swap(model, ("int4",)).skipped["lm_head"]
