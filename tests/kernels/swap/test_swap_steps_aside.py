@@ -126,6 +126,26 @@ def test_a_forward_that_asks_for_a_tensor_gets_one():
     assert_same(step(model), expected)
 
 
+@pytest.mark.parametrize("z", [0, 0.1])
+def test_the_head_keeps_its_autocast_where_the_loss_has_none(z):
+    class Careful(transformers.LlamaForCausalLM):
+        z = 0
+
+        def forward(self, input_ids, labels):
+            logits = self.lm_head(self.model(input_ids)[0])
+            with torch.autocast(DEVICE, enabled=False):
+                loss = F.cross_entropy(logits.float().view(-1, 104), labels.view(-1))
+                return loss + self.z * logits.square().mean() if self.z else loss, logits
+
+    model = Careful(llama().config).to(DEVICE)
+    unchanged, report = copy.deepcopy(model), swap(model, ("loss",), "bf16")
+    model.z = unchanged.z = z
+    with torch.autocast(DEVICE, torch.bfloat16):
+        (loss, logits), (their_loss, theirs) = model(**batch()), unchanged(**batch())
+    torch.testing.assert_close(loss, their_loss, rtol=2**-8, atol=0)
+    assert report.fused == {"loss": 1} if z == 0 else torch.equal(logits, theirs)
+
+
 def test_a_hook_may_use_the_head_as_a_lens():
     def lens(model):
         seen = []

@@ -113,6 +113,19 @@ def test_a_setting_that_changes_later_is_seen():
 
 
 @pytest.mark.filterwarnings("ignore:swap")
+def test_a_child_in_another_mode_is_seen():
+    class Noise(nn.Module):
+        def forward(self, x):
+            return F.dropout(x, 0.5, self.training)
+
+    module = nn.Sequential(nn.Linear(32, 48), nn.ReLU(), Noise().eval()).to(DEVICE)
+    expected = run(module)
+    report = swap(module, SITES)
+    assert_same(run(module), expected)
+    assert report.stepped_aside == {("linear_relu", "its 2 is in another mode"): 1}
+
+
+@pytest.mark.filterwarnings("ignore:swap")
 def test_a_sequential_has_each_layer_fused_with_its_activation():
     layers = [nn.LayerNorm(32), nn.Linear(32, 48), nn.ReLU(inplace=True), nn.Linear(48, 48)]
     module = nn.Sequential(*layers, nn.ReLU(), nn.Dropout(0.3), nn.Linear(48, 13)).to(DEVICE)
