@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kgen.cases.case import parse_size
-from kgen.cli.found import report_written
+from kgen.cli.found import folder_option, force_option, report_written
 from kgen.errors import UsageError
 from kgen.measure import machine
 from kgen.spec.adoption import SITES, Adoption
@@ -21,15 +21,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("model")
-@click.option(
-    "-o",
-    "--output",
-    "folder",
-    metavar="DIR",
-    default="generated",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="The folder to write to (default generated).",
-)
+@folder_option
 @click.option(
     "--dtype",
     metavar="DTYPE",
@@ -47,7 +39,7 @@ if TYPE_CHECKING:
     default="1-8192",
     help="The tokens in a call, for cases.csv (default 1-8192).",
 )
-@click.option("--force", is_flag=True, help="Overwrite a file that was edited, or is not kgen's.")
+@force_option
 def adopt(
     model: str, folder: Path, dtype: str, weights: str | None, lora: bool, tokens: str, force: bool
 ) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from kgen.cli.found import report_written
+from kgen.cli.found import folder_option, force_option, report_written
 from kgen.spec.flags import SPEC_PARAMETERS, make_spec
 from kgen.spec.interface import usage
 from kgen.spec.ops import OPS
@@ -16,17 +16,9 @@ from kgen.vendor.kinds import MODULE, RUNTIME, Recipe
 
 
 @click.command(params=list(SPEC_PARAMETERS), epilog=f"OP is one of {', '.join(OPS)}.")
-@click.option(
-    "-o",
-    "--output",
-    "folder",
-    metavar="DIR",
-    default="generated",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="The folder to write to (default generated).",
-)
+@folder_option
 @click.option("--stdout", is_flag=True, help="Print the module, and write nothing.")
-@click.option("--force", is_flag=True, help="Overwrite a file that was edited, or is not kgen's.")
+@force_option
 def emit(folder: Path, stdout: bool, force: bool, **flags: Any) -> None:
     """Write the module NAME.py and its shim NAME_precompile.py."""
     spec = make_spec(**flags)

@@ -11,6 +11,18 @@ from kgen.vendor.comparison import Comparison
 paths_argument = click.argument(
     "paths", nargs=-1, metavar="[PATH]...", type=click.Path(exists=True, path_type=Path)
 )
+folder_option = click.option(
+    "-o",
+    "--output",
+    "folder",
+    metavar="DIR",
+    default="generated",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder to write to (default generated).",
+)
+force_option = click.option(
+    "--force", is_flag=True, help="Overwrite a file that was edited, or is not kgen's."
+)
 
 
 def find(paths: tuple[Path, ...]) -> list[Path]:

@@ -26,18 +26,20 @@ _CASE_OPTIONS = (
         "shapes",
         metavar="M,N,K",
         multiple=True,
-        help="A product's sizes, or B,M,N,K for a batched op. Repeatable.",
+        help="A product's sizes; B,M,N,K for a batched op, G,T,N,K for grouped_mm, "
+        "G,T,I,H,top for experts. Repeatable.",
     ),
     click.option(
         "--layout",
         metavar="NT",
-        help="A then B: N is row-major, T a transposed view. Default NT for linear, else NN.",
+        help="A then B: N is row-major, T a transposed view. Default NT with a weight, else NN.",
     ),
     click.option(
         "--cases",
         metavar="CSV",
         type=INPUT_FILE,
-        help="A table with the columns m, n, k, and any of batch, layout, op, dtype, bias, suite.",
+        help="A table with the columns m, n, k, and any of batch, top, layout, op, dtype, bias "
+        "and suite, as `kgen adopt` and `kgen scan` write it.",
     ),
     click.option("--dtype", metavar="DTYPE", help="For a module of any dtype. Default bf16."),
     click.option(
