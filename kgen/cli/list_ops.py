@@ -28,7 +28,7 @@ def list_ops() -> None:
 def _describe(op: Op) -> str:
     spec = _example(op)
     rows = {
-        "equals": op.equals,
+        "equals": op.equals.removesuffix(","),
         "signature": signature(spec),
         "usage": usage(spec),
         "layer": spec.layer,
