@@ -51,12 +51,17 @@ def _by_name(names: Iterable[str], values: Mapping[str, str] = {}) -> str:
     return "{" + ", ".join(f'"{name}": {values.get(name, name)}' for name in names) + "}"
 
 
-def _signature(parameters: list[str], returns: str = "") -> str:
-    """What follows `def name(`. Black would give each parameter of a long one a line."""
-    listed, end = ", ".join(parameters), f") -> {returns}:" if returns else "):"
-    if len(listed) + 4 <= _LINE_LENGTH:
+def _arguments(arguments: list[str], indent: int, end: str = ")") -> str:
+    """What follows `name(`. Black would give each argument of a long call a line."""
+    listed, margin = ", ".join(arguments), " " * indent
+    if indent + 4 + len(listed) <= _LINE_LENGTH:
         return listed + end
-    return f"\n    {_fill(parameters, 4)}\n{end}  # fmt: skip"
+    return f"\n{margin}    {_fill(arguments, indent + 4)}\n{margin}{end}  # fmt: skip"
+
+
+def _signature(parameters: list[str], returns: str = "") -> str:
+    """What follows `def name(`."""
+    return _arguments(parameters, 0, f") -> {returns}:" if returns else "):")
 
 
 def _keywords(values: Mapping[str, object]) -> list[str]:
@@ -65,6 +70,7 @@ def _keywords(values: Mapping[str, object]) -> list[str]:
 
 FILTERS: dict[str, Callable[..., object]] = {
     "annotated": "{}: {}".format,
+    "arguments": _arguments,
     "assigned": lambda name, values={}: f"{name}={values.get(name, name)}",
     "by_name": _by_name,
     "signature": _signature,

@@ -96,9 +96,14 @@ class Variables:
         return ["alpha", "beta"] * self.spec.op.scaled + [side.name for side in self.scalars]
 
     @property
+    def extras(self) -> list[str]:
+        """What finishing a tile reads besides matrices of the result's shape."""
+        return self.numbers + self.thin + ["scaling"] * self.spec.lora
+
+    @property
     def ends(self) -> list[str]:
         """What a kernel needs to finish a tile."""
-        return self.writes + self.reads + self.numbers + self.thin
+        return self.writes + self.reads + self.extras
 
     @property
     def modes(self) -> list[str]:

@@ -33,13 +33,14 @@ def by_torch(input, weight, lora_a, lora_b, bias=None, lora_input=None, scaling=
     return then(result) if then else result
 
 
-def assert_right(function, inputs, frozen=(), then=None, exact_weight=None):
+def assert_right(function, inputs, frozen=(), then=None, exact_weight=None, scaling=SCALING):
     """The result and each gradient are within the project's bound. `then` is the epilogue."""
-    ours = step(function, inputs, frozen=frozen, scaling=SCALING)
-    options = {"frozen": frozen, "scaling": SCALING}
+    options = {"frozen": frozen, "scaling": scaling}
+    ours = step(function, inputs, **options)
     torchs = step(by_torch, inputs, then=then, **options)
     inputs = inputs if exact_weight is None else inputs | {"weight": exact_weight}
     exact = step(by_torch, inputs, change=torch.Tensor.double, then=then, **options)
+    options["scaling"] = abs(scaling)
     sizes = step(by_torch, inputs, change=lambda x: x.double().abs(), **options)
     assert ours.keys() == exact.keys()
     assert_each_within_bound(ours, torchs, exact, sizes)

@@ -7,7 +7,7 @@ import torch
 from adapters import LORA, by_torch, function_of, lora_inputs
 from groups import step
 from narrow import narrow_weight
-from paths import launches
+from paths import COPY, forced_gradients, launches
 from support import DEVICE, ON_GPU, assert_within_bound, load, randn, slow
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -61,6 +61,16 @@ def test_only_the_products_that_are_needed_run(trained, dropout, full, by_n, by_
     with FlopCounterMode(display=False) as counter:
         step(function, inputs, frozen=set(inputs) - set(trained.split()))
     assert counter.get_total_flops() == 2 * M * (full * N * K + by_n * N * R + by_k * K * R)
+
+
+def test_the_thin_products_are_laid_out_so_that_nothing_is_copied():
+    inputs = lora_inputs(136)
+    leaves = [inputs[name].requires_grad_() for name in ("input", "lora_a", "lora_b")]
+    with forced_gradients(load(LORA), "tma") as launched:
+        result = function_of()(**inputs, scaling=2.0)
+        grads = torch.autograd.grad(result, leaves, torch.ones_like(result))
+    assert len(launched) == 6 and COPY not in {launch.kernel for launch in launched}
+    assert [x.stride() for x in grads] == [x.stride() for x in leaves]
 
 
 def test_backward_keeps_no_result_and_no_wide_weight():

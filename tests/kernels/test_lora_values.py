@@ -91,6 +91,14 @@ def test_tf32_at_a_size_that_would_take_the_largest_tile():
         assert_result_right(function_of(ANY_DTYPE), inputs)
 
 
+@pytest.mark.parametrize("scaling", [0, -0.3])
+@DROPOUT
+def test_one_plan_serves_every_scaling(scaling, dropout):
+    inputs = lora_inputs(dropout=dropout)
+    assert_right(function_of(), inputs)
+    assert_right(function_of(), inputs, scaling=scaling)
+
+
 def test_at_the_start_of_training_only_lora_b_has_a_gradient():
     inputs = lora_inputs()
     inputs["lora_b"].zero_()
