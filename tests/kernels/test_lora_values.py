@@ -99,6 +99,20 @@ def test_one_plan_serves_every_scaling(scaling, dropout):
     assert_right(function_of(), inputs, scaling=scaling)
 
 
+@pytest.mark.parametrize("dtype", [BF16, *slow(FP32)])
+@DROPOUT
+def test_a_layer_so_narrow_that_its_gradients_are_thin_products_too(dropout, dtype):
+    assert_right(function_of(ANY_DTYPE), lora_inputs(72, 24, 40, 8, dtype, dropout))
+
+
+def test_without_an_adapter_the_op_scales_its_product_and_adds_its_bias():
+    inputs = lora_inputs(72, 24, 40, dtype=FP32)
+    x, weight, bias = inputs["input"], inputs["weight"], inputs["bias"]
+    (op,) = load(ANY_DTYPE).PRODUCT_OPS
+    found = op(x, weight, None, None, None, bias, SCALING, None)
+    torch.testing.assert_close(found, x @ weight.T * SCALING + bias)
+
+
 def test_at_the_start_of_training_only_lora_b_has_a_gradient():
     inputs = lora_inputs()
     inputs["lora_b"].zero_()
