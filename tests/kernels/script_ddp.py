@@ -14,6 +14,7 @@ RANKS = 2
 
 
 def train(rank, subject, store):
+    torch.set_num_threads(1)  # A fork drops the pool, and autograd's threads would race to make it.
     dist.init_process_group("gloo", store=dist.FileStore(store, RANKS), rank=rank, world_size=RANKS)
     torch.manual_seed(0)
     layer = subject.module.LinearGeluTanh(K, N, dtype=torch.bfloat16)

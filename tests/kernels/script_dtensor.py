@@ -256,6 +256,10 @@ def gathered_checks(group, mesh, module):
             name: [Replicate(), *map(Shard, range(t.dim())), Partial()]
             for name, t in inputs.items()
         }
+        is_batch = group == "loss" and inputs["input"].dim() == 3
+        if is_batch and not torch_folds(inputs["input"], mesh, Shard(1)):
+            choices["input"].remove(Shard(1))
+            choices["target"].remove(Shard(1))
         for turn in range(max(map(len, choices.values()))):
             for lag in (0, 1):
                 placements = {
@@ -271,6 +275,7 @@ def gathered_checks(group, mesh, module):
 def run(rank, store, group, subjects):
     from torch.distributed.device_mesh import init_device_mesh
 
+    torch.set_num_threads(1)  # A fork drops the pool, and autograd's threads would race to make it.
     options = {"rank": rank, "world_size": RANKS, "timeout": timedelta(seconds=60)}
     dist.init_process_group("gloo", store=dist.FileStore(store, RANKS), **options)
     torch.manual_seed(0)
