@@ -1,16 +1,20 @@
 """A model's sites and their shapes, found by the very code that `swap` will run."""
 
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from kgen.cases.case import NO_BIAS, Case
-from kgen.codegen.render import render_swap_engine
+from kgen.runtime.swap.api import _find, _Found, _width
+from kgen.runtime.swap.layers import _is_linear, _weight
+from kgen.runtime.swap.quantising import _find_quantisable, _Quantising
+from kgen.runtime.swap.sites.experts import _Experts
+from kgen.runtime.swap.sites.lora import _Lora
+from kgen.runtime.swap.sites.mlp import _Mlp
+from kgen.runtime.swap.tracing import _Fusion
+from kgen.spec.weights import Weights
 
 # transformers has no one name for the number of experts that a token chooses.
 _TOP_NAMES = "num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts"
@@ -21,74 +25,81 @@ class Findings:
     sites: dict[str, str] = field(default_factory=dict)  # A module's name, and its kind.
     skipped: dict[str, str] = field(default_factory=dict)
     shapes: dict[str, list[Case]] = field(default_factory=dict)  # By kind, for one token.
+    min_rows: dict[str, int] = field(default_factory=dict)  # By kind: from where `swap` fuses.
 
-    def add(self, kind: str, shapes: list[Case]) -> None:
+    def add(self, kind: str, shapes: list[Case], min_rows: int) -> None:
         self.shapes.setdefault(kind, []).extend(shapes)
+        self.min_rows[kind] = min(min_rows, self.min_rows.get(kind, min_rows))
 
 
 class _Quantised(torch.nn.Module):
-    """All that `find` sees of a narrow layer: it holds a tensor, and is no linear layer."""
+    """All that `_find` needs of a quantised layer: it holds a tensor, and is no linear layer."""
 
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("weight", torch.empty(0))
 
 
-@cache
-def engine() -> Any:
-    module = sys.modules[f"{__name__}._kgen_swap"] = ModuleType(f"{__name__}._kgen_swap")
-    exec(render_swap_engine(), vars(module))
-    return module
-
-
-def find(model: torch.nn.Module, dtype: str, weights: str | None, lora: bool) -> Findings:
-    findings, narrow = Findings(), []
-    for name, layer, reason in engine().find_narrow(model, weights) if weights else ():
-        if reason:
-            findings.skipped[name] = reason
-        elif weights:
-            findings.sites[name] = weights
-            findings.add(weights, [_shape(layer, layout="NT")])
-            narrow.append(name)
-    adaptable = [x for name, x in model.named_modules() if _is_adaptable(model, x)]
-    if lora and (narrow or adaptable):
-        layers = [model.get_submodule(name) for name in narrow] or adaptable
-        layout = "NT" if narrow else None
-        findings.add(f"lora_{weights}" if narrow else "lora", [_shape(x, layout) for x in layers])
-    for name in narrow:
+def find(model: Any, dtype: str, weights: Weights | None, lora: bool) -> Findings:
+    findings, width = Findings(), _width(model)
+    quantised = _note_quantised(findings, model, weights) if weights else {}
+    if lora:
+        head = model.get_output_embeddings()
+        adaptable = [x for x in model.modules() if _is_linear(x) and x is not head]
+        if weights and quantised:
+            shapes = [_shape(layer, "NT") for layer in quantised.values()]
+            findings.add(f"lora_{weights.name}", shapes, _Lora.rows_needed(model, width))
+        elif adaptable:
+            findings.add("lora", list(map(_shape, adaptable)), _Lora.rows_needed(model, width))
+    for name in quantised:
         model.set_submodule(name, _Quantised())
-    for name, module, site in engine().find(model, 4 if dtype == "fp32" else 2):
-        if not isinstance(site, str):
-            findings.sites[name] = site.kind
-            findings.add(site.kind, list(_shapes(model, name, module, site)))
-            findings.skipped.pop(name, None)
+
+    for found in _find(model, itemsize=4 if dtype == "fp32" else 2):
+        if found.site:
+            findings.sites[found.name] = found.site.kind
+            min_rows = found.site.rows_needed(found.module, width)
+            findings.add(found.site.kind, list(_shapes(model, found)), min_rows)
+            findings.skipped.pop(found.name, None)
+        elif found.is_loss:
+            findings.skipped[found.name] = f"no fused loss: {found.reason}"
         else:
-            is_loss = engine()._is_model(module)
-            findings.skipped[name] = f"no fused loss: {site}" if is_loss else site
+            findings.skipped[found.name] = str(found.reason)
     return findings
 
 
-def _is_adaptable(model: Any, layer: torch.nn.Module) -> bool:
-    return engine()._is_linear(layer) and layer is not model.get_output_embeddings()
+def _note_quantised(findings: Findings, model: Any, weights: Weights) -> dict[str, Any]:
+    """The layers that `swap` will quantise, if the model is loaded in the adopted dtype."""
+    layers = {}
+    dtypes = tuple({parameter.dtype for parameter in model.parameters()})
+    wanted = _Quantising(weights.name, weights.groups)
+    for name, layer, reason in _find_quantisable(model, wanted, dtypes):
+        if reason:
+            findings.skipped[name] = f"not quantised: {reason}"
+        else:
+            findings.sites[name] = weights.name
+            findings.add(weights.name, [_shape(layer, "NT")], min_rows=0)
+            layers[name] = layer
+    return layers
 
 
 def _shape(layer: Any, layout: str | None = None, halved: bool = False) -> Case:
-    weight = engine()._weight(layer)
+    weight = _weight(layer)
     n, k = weight.shape
     layout = layout or ("NT" if weight.is_contiguous() else "NN")
     bias = NO_BIAS if layer.bias is None else "column"
     return Case(1, n // 2 if halved else n, k, layout=layout, bias=bias)
 
 
-def _shapes(model: Any, name: str, module: Any, site: Any) -> Iterator[Case]:
-    if site.kind.startswith("experts"):
+def _shapes(model: Any, found: _Found) -> Iterator[Case]:
+    module = found.module
+    if isinstance(found.site, _Experts):
         groups, hidden, inner = module.down_proj.shape
         tops = [getattr(module.config, name, None) for name in _TOP_NAMES]
         top = next((x for x in tops if isinstance(x, int)), 1)
         yield Case(1, inner, hidden, batch=groups, top=top, layout="NT")
-    elif site.kind.startswith(("gated", "linear")):
-        for step in site.chains[0]:
-            if isinstance(step, engine()._Fusion):
+    elif isinstance(found.site, _Mlp):
+        for step in found.site.in_evaluation.steps:
+            if isinstance(step, _Fusion):
                 yield _shape(module.get_submodule(step.layers[0]), halved=bool(step.halves))
     else:
-        yield _shape(model.get_submodule(name))
+        yield _shape(model.get_submodule(found.name))

@@ -1,5 +1,9 @@
 """The `kgen adopt` command."""
 
+import keyword
+import os
+import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,9 +29,8 @@ if TYPE_CHECKING:
 @click.option(
     "--dtype",
     metavar="DTYPE",
-    default="bf16",
-    help="The one that products run in, so autocast's if that is on: bf16 (default), fp16, fp32, "
-    "or any for all three.",
+    help="The one that products run in, so autocast's if that is on: bf16, fp16, fp32, or any "
+    "for all three. The default is the config's, but bf16 for fp32 without --weights.",
 )
 @click.option(
     "--weights", metavar="KIND", help=f"Also quantise linear layers. One of {', '.join(WEIGHTS)}."
@@ -36,29 +39,35 @@ if TYPE_CHECKING:
 @click.option(
     "--tokens",
     metavar="RANGE",
-    default="1-8192",
-    help="The tokens in a call, for cases.csv (default 1-8192).",
+    help="The tokens in a call, for cases.csv, such as 1-8192. The default is what swap fuses.",
 )
 @force_option
 def adopt(
-    model: str, folder: Path, dtype: str, weights: str | None, lora: bool, tokens: str, force: bool
+    model: str,
+    folder: Path,
+    dtype: str | None,
+    weights: str | None,
+    lora: bool,
+    tokens: str | None,
+    force: bool,
 ) -> None:
     """Write the modules that a transformers model gains from, and swap.py to use them.
 
     MODEL is a folder, a config file or a name on the hub. Only its config is read.
     """
-    flags = make_spec("linear", dtype=dtype, weights=weights)
-    counts = _parse_tokens(tokens)
+    flags = make_spec("linear", dtype="bf16" if dtype is None else dtype, weights=weights)
+    counts = None if tokens is None else _parse_tokens(tokens)
     machine.require_packages("adopting", ["torch", "transformers"], extra="adopt")
 
     from kgen.adopt import sites, table
-    from kgen.adopt.model import build
+    from kgen.adopt.model import build, usual_dtype
 
     built = build(model)
-    findings = sites.find(built, flags.dtype, flags.weights.name if flags.weights else None, lora)
-    adoption = Adoption(flags.dtype, tuple(site for site in SITES if site in findings.shapes))
+    dtype = usual_dtype(built, is_quantised=bool(weights)) if dtype is None else flags.dtype
+    findings = sites.find(built, dtype, flags.weights, lora)
+    adoption = Adoption(dtype, tuple(site for site in SITES if site in findings.shapes))
     _show_findings(type(built).__name__, findings, adoption)
-    cases = table.cases_text(adoption, findings.shapes, counts)
+    cases = table.cases_text(adoption, findings, counts)
     _show_written(adopted.write(adoption, cases, folder, force=force), folder)
 
 
@@ -75,16 +84,22 @@ def _parse_tokens(text: str) -> range:
 
 
 def _show_findings(model: str, findings: "Findings", adoption: Adoption) -> None:
-    from kgen.adopt.sites import engine
+    from kgen.runtime.swap.report import _grouped
 
-    click.echo(f"{model} has these sites:" if findings.sites else f"{model} has nothing to swap.")
-    names = engine()._grouped(findings.sites)
+    if findings.sites:
+        click.echo(f"{model} has these sites, for products in {adoption.dtype}:")
+    else:
+        click.echo(f"{model} has nothing to swap.")
+    names = _grouped(findings.sites)
     for kind in adoption.sites:
-        later = (
-            "peft's layers, if you add adapters before the swap" if kind.startswith("lora") else ""
-        )
-        click.echo(f"  {kind}: {names.get(kind, later or 'the head, outside the loss')}")
-    for reason, skipped in engine()._grouped(findings.skipped).items():
+        if kind.startswith("lora"):
+            where = "peft's layers, if you add adapters before the swap"
+        else:
+            where = names.get(kind, "the head, outside the loss")
+        min_rows = findings.min_rows[kind]
+        limit = f", from {min_rows} tokens in a call" if min_rows else ""
+        click.echo(f"  {kind}: {where}{limit}")
+    for reason, skipped in _grouped(findings.skipped).items():
         click.echo(f"  skipped {skipped}: {reason}")
     if adoption.weights:
         click.echo(f"swap will quantise layers to {adoption.weights}, which cannot be undone.")
@@ -99,6 +114,28 @@ def _show_written(written: adopted.Written, folder: Path) -> None:
         click.echo(f"swap.py no longer uses {path}.")
     for path in Folder(folder).unused:
         click.echo(f"Nothing needs {path} any more, so you may delete it.")
-    is_importable = not folder.is_absolute() and all(map(str.isidentifier, folder.parts))
-    module = ".".join([*(folder.parts if is_importable else ["your_package"]), "swap"])
-    click.echo(f"In your code:\n  from {module} import swap\n  print(swap(model))")
+    click.echo("In your code:")
+    for line in *_import_lines(folder), "print(swap(model))":
+        click.echo(f"  {line}")
+
+
+def _import_lines(folder: Path) -> list[str]:
+    """What imports swap.py in a program that runs from the current folder."""
+    parts = Path(os.path.relpath(folder)).parts
+    are_names = all(part.isidentifier() and not keyword.iskeyword(part) for part in parts)
+    if are_names and not _is_hidden(parts):
+        return [f"from {'.'.join([*parts, 'swap'])} import swap"]
+    return ["import sys", f"sys.path.append({str(folder)!r})", "from swap import swap"]
+
+
+def _is_hidden(parts: tuple[str, ...]) -> bool:
+    """Whether Python finds something else by one of these folders' names."""
+    if parts and parts[0] in sys.stdlib_module_names:
+        return True
+    search = [os.getcwd(), *sys.path]
+    for depth, part in enumerate(parts, 1):
+        found = PathFinder.find_spec(part, search)
+        search = list(found.submodule_search_locations or []) if found else []
+        if os.path.abspath(Path(*parts[:depth])) not in search:
+            return True
+    return False

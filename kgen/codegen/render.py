@@ -13,6 +13,7 @@ from kgen.codegen.backward import Backward
 from kgen.codegen.filters import FILTERS
 from kgen.codegen.formats import format_of, loop_format_of
 from kgen.codegen.holdings import Holdings, holdings
+from kgen.codegen.link import link
 from kgen.codegen.variables import Side, Variables
 from kgen.spec import interface
 from kgen.spec.adoption import Adoption
@@ -54,7 +55,8 @@ def render_precompile() -> str:
 
 def render_swap(adoption: Adoption) -> str:
     template = _environment().get_template("swap/swap.py.jinja")
-    return template.render(adoption=adoption, narrow=WEIGHTS, engine_version=_hash(_swap_engine()))
+    groups = WEIGHTS[adoption.weights].groups if adoption.weights else ()
+    return template.render(adoption=adoption, groups=groups, engine_version=_hash(_swap_engine()))
 
 
 def render_swap_engine() -> str:
@@ -79,8 +81,7 @@ def _engine() -> str:
 
 @functools.cache
 def _swap_engine() -> str:
-    groups = {name: weights.groups for name, weights in WEIGHTS.items()}
-    return _environment().get_template("swap/engine.py.jinja").render(groups=groups)
+    return link(_environment().get_template("swap/engine.py.jinja").render())
 
 
 def _hash(text: str) -> str:

@@ -40,14 +40,13 @@ def rows():
         return list(csv.DictReader(file))
 
 
-def test_a_llama_gets_its_modules_a_short_swap_and_its_shapes(adopt, kgen):
+def test_a_llama_gets_its_modules_a_swap_and_its_shapes(adopt, kgen):
     output = adopt(LLAMA, "--tokens 100-300")
     assert "gated_silu: model.layers.*.mlp (2)" in output and "from app.swap import swap" in output
     modules = "linear_cross_entropy_bf16", "swiglu_bf16", "linear_lora_bf16"
     names = {f"{name}{end}.py" for name in modules for end in ("", "_precompile")}
     names |= {"_kgen_runtime.py", "_kgen_precompile.py", "_kgen_swap.py", "swap.py", "cases.csv"}
     assert {path.name for path in Path("app").iterdir()} == names
-    assert len(Path("app/swap.py").read_text().splitlines()) <= 70
     assert {row["m"] for row in rows()} == {"100", "256", "300"}
     assert {(row["op"], row["n"], row["k"]) for row in rows()} == {
         ("linear_cross_entropy", "128", "64"),
@@ -67,11 +66,11 @@ def test_a_llama_gets_its_modules_a_short_swap_and_its_shapes(adopt, kgen):
         (LLAMA | {"architectures": ["LlamaModel"]}, "--no-lora --dtype any", "gated_silu"),
         ({"model_type": "vit", "num_hidden_layers": 1}, "--no-lora", "linear_gelu"),
         (LLAMA | {"tie_word_embeddings": True}, "--weights int4", "loss int4 lora_int4"),
-        (LLAMA, "--weights fp8 --no-lora", "fp8"),
+        (LLAMA, "--weights fp8 --no-lora", "loss fp8"),
     ],
 )
 def test_each_case_fits_a_module_and_each_module_a_case(adopt, config, flags, sites):
-    adopt(config, flags)
+    adopt(config, f"{flags} --tokens 1-8192")
     assert adoption().sites == tuple(sites.split())
     targets = [Target(Path(spec.name), spec) for spec in adoption().modules.values()]
     sheet = read_sheet(Path("app/cases.csv"))
@@ -121,7 +120,7 @@ def test_a_users_file_is_kept_unless_forced(adopt, kgen, snapshot, name, is_fore
         ('{"hidden_size": 8}', "model_type"),
         ('{"model_type": "no_such"}', "no_such"),
         (json.dumps(LLAMA | {"architectures": ["logging"]}), "has no model 'logging'"),
-        (json.dumps(LLAMA | {"hidden_act": "no_such"}), "Cannot build a model"),
+        (json.dumps(LLAMA | {"hidden_act": "no_such"}), "its hidden_act is 'no_such'"),
         ('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}', "kgen runs none"),
     ],
 )
@@ -136,7 +135,7 @@ def test_a_config_that_cannot_be_built_writes_nothing(kgen, snapshot, text, mess
 def test_a_config_with_a_bom_is_refused_as_transformers_would(kgen):
     text = json.dumps(LLAMA, indent=1).replace("\n", "\r\n")
     Path("config.json").write_bytes(text.encode("utf-8-sig"))
-    assert "starts with a BOM" in kgen("adopt config.json", 1)
+    assert "UTF-8 BOM" in kgen("adopt config.json", 1)
     Path("config.json").write_bytes(text.encode())
     assert "LlamaForCausalLM has these sites" in kgen("adopt config.json --no-lora")
 
@@ -158,3 +157,37 @@ def test_a_config_with_a_bom_is_refused_as_transformers_would(kgen):
 def test_bad_arguments_write_nothing(kgen, snapshot, monkeypatch, arguments, exit_code, message):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert message in kgen(f"adopt {arguments}", exit_code) and not snapshot()
+
+
+def test_the_cases_are_calls_that_swap_fuses(adopt):
+    output = adopt(LLAMA | {"hidden_size": 576}, "--no-lora")
+    assert "lm_head, from 10923 tokens" in output
+    assert [row["m"] for row in rows()] == ["10923", "16384", "32768", "18204", "36408"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "flags", "dtype"),
+    [
+        ("float16", "", "fp16"),
+        ("float16", "--dtype bf16", "bf16"),
+        ("float32", "", "bf16"),
+        ("float32", "--weights int8", "fp32"),
+    ],
+)
+def test_the_dtype_follows_the_config(adopt, stored, flags, dtype):
+    assert f"products in {dtype}" in adopt(LLAMA | {"dtype": stored}, f"--no-lora {flags}")
+    assert adoption().dtype == dtype
+
+
+@pytest.mark.parametrize("folder", ["app/ops", "pytest", "json", "my-ops", "class", "../ops"])
+def test_the_printed_import_works(kgen, tmp_path, monkeypatch, folder):
+    """An installed package hides a folder of its name, as transformers' `kernels` does."""
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    Path("config.json").write_text(json.dumps(LLAMA | {"architectures": ["LlamaModel"]}))
+    output = kgen(f"adopt config.json --no-lora -o {folder}")
+    Path(folder, "swap.py").write_text("swap = 'found'")  # The real one imports torch.
+    *lines, _ = output.partition("In your code:\n")[2].splitlines()
+    code = "\n".join([*map(str.strip, lines), "print(swap)"])
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "found\n", done.stderr

@@ -4,6 +4,7 @@ import copy
 
 import torch
 import transformers
+from support import DEVICE
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -110,3 +111,14 @@ def tiny_model(family, **changes):
         for parameter in model.parameters():
             parameter.add_(0.05 * torch.randn_like(parameter))
     return model.train()
+
+
+def loaded_model(family, folder, **changes):
+    """As people get one: saved, and then loaded with every default."""
+    tiny_model(family, **changes).save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def llama(**changes):
+    """One block, and a head that is aligned."""
+    return tiny_model("llama", **{"num_hidden_layers": 1, "vocab_size": 104} | changes).to(DEVICE)

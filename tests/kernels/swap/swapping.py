@@ -94,7 +94,8 @@ def round_like(wide, swapped):
     """Gives `wide` the weights that the swapped model's quantised layers stand for."""
     for name, layer in swapped.named_modules():
         if hasattr(layer, "weight_scale"):
-            stored = layer.weight_packed if hasattr(layer, "weight_packed") else layer.weight
+            state = layer.state_dict()
+            stored = state.get("weight_packed", state.get("weight"))
             weight = sys.modules[type(layer).__module__]._dequantize(stored, layer.weight_scale)
             target = wide.get_submodule(name)
             target.weight.data.copy_(weight if isinstance(target, torch.nn.Linear) else weight.T)

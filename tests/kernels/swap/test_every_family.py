@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("transformers")
 
-from families import FAMILIES, tiny_model
+from families import FAMILIES, loaded_model
 from support import DEVICE, slow
 from swapping import WIDE, assert_every_kind_ran, assert_same, results, swap
 
@@ -20,7 +20,8 @@ SAMPLE = {
     "cohere": {"scaled_loss", "gated_silu"},
     "mixtral": {"loss", "experts_silu"},  # Its routing weights are fp32.
     "starcoder2": {"loss", "linear_gelu_tanh"},  # Its dropout is a function.
-    "bart": {"loss"},  # It computes its own loss, and does not shift.
+    "bart": {"unaligned"},  # It computes its own loss.
+    "minicpm3": {"loss", "gated_silu"},  # It scales the head's input.
     "mamba": {"loss"},  # It does shift, and reads its head's weight.
     "bert": {"loss", "linear_gelu"},  # Its head is nested, and has a bias.
     "gpt_oss": {"loss"},  # Its experts have a bias and a clamp.
@@ -29,23 +30,23 @@ SAMPLE = {
 
 def compare(model):
     expected = results(model)
-    report = swap(model, WIDE)
+    report = swap(model.eval(), WIDE)  # The mode that from_pretrained leaves it in.
     assert_same(results(model), expected)
     return report
 
 
 @pytest.mark.parametrize("family", slow(*SAMPLE))
-def test_a_sample_is_fused_and_the_same(family):
-    report = compare(tiny_model(family).to(DEVICE))
+def test_a_sample_is_fused_and_the_same(family, tmp_path):
+    report = compare(loaded_model(family, tmp_path).to(DEVICE))
     assert set(report.swapped.values()) == SAMPLE[family]
     assert_every_kind_ran(report)
 
 
 @pytest.mark.skipif(os.environ.get("KGEN_SWEEP") != "1", reason="`make sweep` runs it")
 @pytest.mark.parametrize("family", FAMILIES)
-def test_sweep(family, record_property):
+def test_sweep(family, tmp_path, record_property):
     try:
-        model = tiny_model(family).to(DEVICE)
+        model = loaded_model(family, tmp_path).to(DEVICE)
         assert results(model)["loss"].isfinite()
     except Exception as error:
         pytest.skip(f"no tiny {family} trains, even unchanged: {error!r:.100}")

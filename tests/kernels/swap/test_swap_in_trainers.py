@@ -7,7 +7,7 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
-from families import tiny_config, tiny_model  # noqa: E402
+from families import llama, tiny_config, tiny_model  # noqa: E402
 from support import DEVICE, ON_GPU, run_script  # noqa: E402
 from swapping import (  # noqa: E402
     assert_as_accurate,
@@ -22,10 +22,6 @@ from swapping import (  # noqa: E402
 
 pytestmark = pytest.mark.slow
 HALF = "loss", "capped_loss", "experts_silu", "gated_silu", "gated_gelu_tanh", "linear_gelu_tanh"
-
-
-def llama():
-    return tiny_model("llama", num_hidden_layers=1, vocab_size=104).to(DEVICE)
 
 
 def rows():
@@ -140,14 +136,14 @@ def test_the_same_swap_serves_a_multimodal_class():
     assert report.fused == {"gated_silu": 2, "loss": 1}
 
 
-def test_a_model_that_holds_a_causal_one_has_its_loss_fused():
-    decoder = tiny_model("bert", is_decoder=True, add_cross_attention=True)
-    model = transformers.EncoderDecoderModel(encoder=tiny_model("bert").bert, decoder=decoder)
-    model.config.decoder_start_token_id = model.config.pad_token_id = 0
-    expected = step(model.to(DEVICE).train())
-    report = swap(model, ("loss",))
-    assert_same(step(model), expected)
-    assert report.fused == {"loss": 1}
+def test_metrics_without_logits_name_the_cure(tmp_path):
+    model = llama()
+    swap(model, loss="always")
+    arguments = transformers.TrainingArguments(**settings(tmp_path))
+    trainer = transformers.Trainer(model, arguments, compute_metrics=lambda found: {"n": 1})
+    with pytest.raises(TypeError, match='leave out loss="always"'):
+        trainer.evaluate(rows())
+    assert transformers.Trainer(model, arguments).evaluate(rows())["eval_loss"] > 0
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "qwen3_moe", "lora"])

@@ -246,3 +246,67 @@ def test_a_lazy_layer_is_left_alone():
 def test_a_site_that_was_not_adopted_is_skipped(model):
     report = swap(model, ("loss",))
     assert report.skipped == {MLP: "swap.py has no module for gated_silu"}
+
+
+def test_a_second_swap_sets_a_new_limit_and_a_third_keeps_it(model):
+    classes, first = [type(x) for x in model.modules()], swap(model, min_rows=None)
+    step(model)
+    assert str(first).endswith("swap(model, min_rows=0) to fuse them anyway.")
+    second, third = swap(model, min_rows=0), swap(model, min_rows=None)
+    step(model)
+    assert first.fused == second.fused == {"gated_silu": 1, "loss": 1} and not third.swapped
+    first.undo()
+    assert [type(x) for x in model.modules()] == classes
+
+
+def test_an_activation_that_no_module_has_is_named():
+    report = swap(tiny_model("llama", hidden_act="relu2"))
+    assert report.skipped[MLP] == "its activation is none of silu, gelu, gelu_tanh, relu"
+
+
+@pytest.mark.parametrize("flat", [torch.flatten, lambda x: x.new_empty(0)], ids=["flat", "empty"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
+def test_parameters_that_are_sharded_between_calls_do_not_matter(family, flat):
+    model = tiny_model(family, num_hidden_layers=1, n_layer=1).to(DEVICE)
+    expected, whole = step(model), [x.data for x in model.parameters()]
+    for x in model.parameters():
+        x.data = flat(x.data)
+    report = swap(model, min_rows=None)
+    assert report.swapped == swap(model, min_rows=0).swapped and not report.skipped
+    for x, data in zip(model.parameters(), whole, strict=True):
+        x.data = data
+    assert_same(step(model), expected)
+    assert len(report.fused) == 2
+
+
+def test_a_module_that_cannot_be_examined_is_skipped(model):
+    del model.lm_head.out_features
+    report = swap(model)
+    assert "could not be examined" in report.skipped["lm_head"] and MLP in report.swapped
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("vocabulary", [104, 101], ids=["aligned", "unaligned"])
+def test_quantize_dynamic_converts_what_it_would_have(vocabulary):
+    model = tiny_model("llama", num_hidden_layers=1, vocab_size=vocabulary).eval()
+    expected = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+    swap(model)
+    found = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+    tokens = batch()["input_ids"].cpu()
+    assert repr(found) == repr(expected)
+    assert torch.equal(found(tokens).logits, expected(tokens).logits)
+
+
+def test_an_unaligned_layer_is_copied_pickled_replicated_and_undone():
+    layer, x = torch.nn.Linear(32, 13).to(DEVICE), torch.randn(4, 32, device=DEVICE)
+    report = swap(layer)
+    replica, twin = layer._replicate_for_data_parallel(), copy.deepcopy(layer)
+    replica.weight, replica.bias = 0 * layer.weight, layer.bias
+    torch.nn.init.zeros_(twin.weight)
+    for each in replica, twin:
+        torch.testing.assert_close(each(x), layer.bias.expand(4, 13))
+    data = pickle.dumps(layer)
+    assert b"kgen" not in data and report.fused == {"unaligned": 2}
+    torch.testing.assert_close(pickle.loads(data)(x), layer(x))
+    report.undo()
+    assert vars(layer).keys() == vars(torch.nn.Linear(1, 1)).keys()

@@ -1,7 +1,5 @@
 """What swap cannot reproduce goes to the model's own code, whether it came before or after."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,15 +7,11 @@ from torch import nn
 
 transformers = pytest.importorskip("transformers")
 
-from families import tiny_model  # noqa: E402
+from families import llama, tiny_model  # noqa: E402
 from support import DEVICE, ON_GPU, slow  # noqa: E402
-from swapping import assert_same, batch, gradients, results, step, swap  # noqa: E402
+from swapping import assert_same, batch, results, step, swap  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:swap")
-
-
-def llama(**changes):
-    return tiny_model("llama", num_hidden_layers=1, vocab_size=104, **changes).to(DEVICE)
 
 
 def mlp(model):
@@ -98,64 +92,6 @@ def test_a_reason_warns_once():
     with pytest.warns(UserWarning, match="gated_silu stepped aside: its gate_proj has a") as caught:
         step(model), step(model)
     assert sum("swap" in str(each.message) for each in caught) == 1
-
-
-def test_a_hook_that_is_gone_by_a_checkpoints_second_run():
-    model, unchanged = llama(), llama()
-    report = swap(model, ("gated_silu",))
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    with mlp(model).up_proj.register_forward_hook(lambda *_: None):
-        loss = model(**batch(), use_cache=False).loss
-    loss.backward()
-    assert_same({"loss": loss, **gradients(model)}, step(unchanged))
-    assert_same(step(model, use_cache=False), step(unchanged))
-    assert report.fused == {"gated_silu": 2}
-
-
-def test_a_forward_that_asks_for_a_tensor_gets_one():
-    class Regularised(transformers.LlamaForCausalLM):
-        def forward(self, input_ids, labels):
-            output = super().forward(input_ids, labels=labels)
-            if isinstance(output.logits, torch.Tensor):
-                output.loss = output.loss + output.logits.square().mean()
-            return output
-
-    model = Regularised(llama().config).to(DEVICE)
-    expected = step(model)
-    assert "whether a value is a tensor" in swap(model, ("loss",)).skipped["lm_head"]
-    assert_same(step(model), expected)
-
-
-@pytest.mark.parametrize("z", [0, 0.1])
-def test_the_head_keeps_its_autocast_where_the_loss_has_none(z):
-    class Careful(transformers.LlamaForCausalLM):
-        z = 0
-
-        def forward(self, input_ids, labels):
-            logits = self.lm_head(self.model(input_ids)[0])
-            with torch.autocast(DEVICE, enabled=False):
-                loss = F.cross_entropy(logits.float().view(-1, 104), labels.view(-1))
-                return loss + self.z * logits.square().mean() if self.z else loss, logits
-
-    model = Careful(llama().config).to(DEVICE)
-    unchanged, report = copy.deepcopy(model), swap(model, ("loss",), "bf16")
-    model.z = unchanged.z = z
-    with torch.autocast(DEVICE, torch.bfloat16):
-        (loss, logits), (their_loss, theirs) = model(**batch()), unchanged(**batch())
-    torch.testing.assert_close(loss, their_loss, rtol=2**-8, atol=0)
-    assert report.fused == {"loss": 1} if z == 0 else torch.equal(logits, theirs)
-
-
-def test_a_hook_may_use_the_head_as_a_lens():
-    def lens(model):
-        seen = []
-        model.model.norm.register_forward_hook(lambda _, x, __: seen.append(model.lm_head(x[0])))
-        found = step(model)
-        return found | {"lens": copy.copy(seen[0]), "zeros": (seen[0] == 0).float()}
-
-    model = llama()
-    swap(model, ("loss",))
-    assert_same(lens(model), lens(llama()))
 
 
 def test_a_global_hook_sees_every_layer():

@@ -8,7 +8,7 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
-from families import tiny_config, tiny_model  # noqa: E402
+from families import llama, tiny_config, tiny_model  # noqa: E402
 from support import DEVICE, slow  # noqa: E402
 from swapping import assert_same, batch, round_like, step, swap  # noqa: E402
 
@@ -16,10 +16,6 @@ from swapping import assert_same, batch, round_like, step, swap  # noqa: E402
 def logits(model, **inputs):
     with torch.no_grad():
         return {"logits": model.eval()(batch()["input_ids"], **inputs).logits}
-
-
-def llama(**changes):
-    return tiny_model("llama", num_hidden_layers=1, **changes).to(DEVICE)
 
 
 @pytest.mark.parametrize("kind", ["int4", *slow("int8", "fp8")])
@@ -49,14 +45,15 @@ def test_each_k_gets_its_largest_group():
     model = torch.nn.ModuleList(torch.nn.Linear(k, 16) for k in (*sizes, 20))
     report = swap(model, ("int4",))
     assert [layer.weight_scale.shape[1] for layer in model[:4]] == list(sizes.values())
-    assert report.skipped == {"4": "its K is no multiple of 8"}
+    assert report.skipped == {"4": "not quantised: its K is no multiple of 8"}
 
 
 @pytest.mark.filterwarnings("ignore:swap")
 def test_another_dtype_goes_through_torch():
     model, wide = llama(), llama()
     report = swap(model, ("int4",))
-    assert_same(logits(model.double()), logits(round_like(wide, model).double()))
+    round_like(wide, model)
+    assert_same(logits(model.double()), logits(wide.double()))
     assert not report.fused and "which was not adopted" in str(report)
 
 
@@ -111,3 +108,169 @@ def test_a_layer_that_alone_trains_stays_wide():
     model = llama().requires_grad_(False)
     model.lm_head.requires_grad_()
     assert "it trains" in swap(model, ("int4",)).skipped["lm_head"]
+
+
+def test_a_head_stays_wide_unless_it_is_asked_for():
+    report = swap(llama(), ("loss", "int4"))
+    assert report.swapped["lm_head"] == "loss" and not report.skipped
+    report = swap(llama(), ("loss", "int4"), quantize_head=True)
+    assert report.swapped["lm_head"] == "int4" and "lm_head" not in report.skipped
+
+
+@pytest.mark.parametrize(("size", "scales"), [(None, [2, 3]), (32, [8, 6]), ("row", [1, 1])])
+def test_the_groups_size_is_an_option(size, scales):
+    model = torch.nn.ModuleList(torch.nn.Linear(k, 16) for k in (256, 192))
+    with pytest.raises(ValueError, match="group_size must be one of"):
+        swap(model, ("int4",), group_size=48)
+    swap(model, ("int4",), group_size=size)
+    assert [layer.weight_scale.shape[1] for layer in model] == scales
+
+
+def test_a_model_in_another_dtype_is_not_quantised():
+    model = llama().half()
+    before = copy.deepcopy(model.state_dict())
+    assert "adopt it with that --dtype" in str(swap(model, ("int4",)))
+    assert_same(model.state_dict(), before, tolerance=0)
+
+
+def test_a_failure_leaves_every_layer_wide():
+    def where(name, module):
+        if name.endswith("down_proj"):
+            raise KeyError(name)
+        return True
+
+    model = llama()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(KeyError):
+        swap(model, ("loss", "int4"), where=where)
+    assert_same(model.state_dict(), before, tolerance=0)
+    assert type(model) is transformers.LlamaForCausalLM
+
+
+class Reader(torch.nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.stack = torch.nn.ModuleList([torch.nn.Linear(32, 32, bias=False)])
+        self.read = read
+
+    def forward(self, x):
+        return self.stack[0](self.read(self, x))
+
+
+READS = {
+    "dtype": lambda m, x: x.to(m.stack[0].weight.dtype),
+    "layer's parameter": lambda m, x: x.to(next(m.stack[0].parameters())),
+    "parent's parameter": lambda m, x: x.to(next(m.parameters())),
+    "shape": lambda m, x: x / m.stack[0].weight.shape[1],
+    "values": lambda m, x: x @ m.stack[0].weight.T[:, :32],
+}
+
+
+@pytest.mark.parametrize("kind", ["int8", *slow("int4", "fp8")])
+@pytest.mark.parametrize("name", READS)
+def test_a_quantised_layer_looks_wide_to_its_parent(name, kind):
+    model, x = Reader(READS[name]).to(DEVICE), torch.randn(4, 32, device=DEVICE)
+    wide = copy.deepcopy(model)
+    assert swap(model, (kind,)).swapped == {"stack.0": kind}
+    expected = {"y": round_like(wide, model)(x)}
+    torch.save(model.stack, file := io.BytesIO())
+    assert_same({"y": model(x)}, expected)
+    model.stack = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert_same({"y": model(x)}, expected)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: layer.weight.data.mul_(2),
+        lambda layer: layer.weight[:, 0].zero_(),
+        lambda layer: torch.add(torch.ones(16, 32), 1, out=layer.weight),
+        lambda layer: setattr(layer.weight, "data", torch.ones(16, 32)),
+        lambda layer: setattr(layer, "weight", torch.nn.Parameter(torch.ones(16, 32))),
+    ],
+)
+def test_a_write_to_a_quantised_weight_is_refused(write):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 16))
+    swap(model, ("int8",))
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        write(model[0])
+    assert_same(model.state_dict(), before, tolerance=0)
+
+
+@pytest.mark.parametrize("kind", ["int8", *slow("int4", "fp8")])
+@pytest.mark.parametrize("safe_merge", [True, False])
+def test_merging_an_adapter_names_the_cure_and_loses_nothing(kind, safe_merge):
+    peft = pytest.importorskip("peft")
+    model = llama()
+    swap(model, (kind,))
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    expected = logits(model)
+    with pytest.raises(RuntimeError, match="To merge an adapter"):
+        model.merge_and_unload(safe_merge=safe_merge)
+    assert_same(logits(model), expected, tolerance=0)
+
+
+@pytest.mark.parametrize("kind", ["int8", *slow("int4", "fp8")])
+@pytest.mark.parametrize("loader", ["torch", "accelerate"])
+def test_a_tied_model_is_rebuilt_without_memory_and_loaded(tmp_path, kind, loader):
+    accelerate = pytest.importorskip("accelerate")
+    model = llama(tie_word_embeddings=True)
+    swap(model, (kind,))
+    with accelerate.init_empty_weights():
+        empty = transformers.AutoModelForCausalLM.from_config(model.config)
+    swap(empty, (kind,), quantize_head=True)
+    if loader == "torch":
+        empty.load_state_dict(model.state_dict(), assign=True)
+    else:
+        torch.save(model.state_dict(), path := tmp_path / "state.bin")
+        accelerate.load_checkpoint_and_dispatch(empty, str(path), device_map={"": DEVICE})
+    assert_same(logits(empty.to(DEVICE)), logits(model), tolerance=0)
+
+
+@pytest.mark.parametrize("kind", ["int8", *slow("int4", "fp8")])
+def test_a_state_dict_with_a_quantised_head_loads_whole(kind):
+    model, other = llama(), llama()
+    swap(model, (kind,), quantize_head=True)
+    swap(other, ("loss", kind))
+    other.load_state_dict(model.state_dict())
+    assert other.state_dict().keys() == model.state_dict().keys()
+    assert_same(logits(other), logits(model), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "options"),
+    [
+        ("llama", "int8", {}),
+        *slow(
+            ("llama", "int4", {}),  # Its layers have groups of two sizes.
+            ("llama", "fp8", {"quantize_head": True}),
+            ("gpt2", "int4", {}),
+            ("qwen2_moe", "int8", {}),
+        ),
+    ],
+    ids=str,
+)
+def test_a_saved_model_loads_without_kgen(tmp_path, family, kind, options):
+    pytest.importorskip("compressed_tensors")
+    model = tiny_model(family).to(DEVICE)
+    swap(model, (kind,), **options)
+    expected, config = logits(model), model.config.to_dict()
+    copy.deepcopy(model).save_pretrained(tmp_path)
+    loaded, problems = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, output_loading_info=True
+    )
+    assert not any(problems.values()) and model.config.to_dict() == config
+    assert_same(logits(loaded.to(DEVICE)), expected)
+
+
+@pytest.mark.slow
+def test_a_compressed_model_is_left_alone_with_reasons(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    swap(model := llama(), ("int4",))
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
+    for sites in ("loss", "gated_silu", "unaligned"), ("int4",):
+        assert "no plain weight" in str(swap(loaded, sites))
+    assert_same(logits(loaded), logits(model))

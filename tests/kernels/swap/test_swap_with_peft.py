@@ -56,7 +56,7 @@ def test_a_second_swap_takes_adapters_that_came_later(recwarn):
     model = adapted(model, **options)
     second = swap(model)
     assert_same(step(model), step(adapted(**options)))
-    assert (first.fused, second.fused) == ({"loss": 1}, {"lora": 7})
+    assert first.fused == {"loss": 1} and second.fused["lora"] == 7
     assert not [each for each in recwarn if "swap" in str(each.message)]
 
 

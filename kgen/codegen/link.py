@@ -1,0 +1,192 @@
+"""Makes a rendered file stand alone, by copying in what it reaches of kgen/runtime/.
+
+A template imports from kgen.runtime as any Python file would. The linker follows those
+names from definition to definition, and copies each as source text, with its comments.
+It never imports the runtime, so writing a file needs no torch.
+"""
+
+import ast
+import functools
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+RUNTIME = "kgen.runtime"
+PLACE = "# <runtime>\n"  # Where a template wants the copies.
+_ROOT = Path(__file__).parents[2]
+
+
+class Import(NamedTuple):
+    module: str
+    name: str = ""  # Empty for `import module`.
+    alias: str = ""
+
+    @property
+    def bound(self) -> str:
+        return self.alias or self.name or self.module.partition(".")[0]
+
+    @property
+    def is_runtime(self) -> bool:
+        return self.module.startswith(RUNTIME)
+
+
+@dataclass(eq=False)
+class Definition:
+    """A top-level statement, with any that follow it and bind no name of their own."""
+
+    names: list[str]
+    text: str  # With the comments and the empty lines above it.
+    uses: set[str]
+
+
+@dataclass(eq=False)
+class Source:
+    docstring: str
+    imports: dict[str, Import] = field(default_factory=dict)  # By the name that each binds.
+    definitions: list[Definition] = field(default_factory=list)
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, Definition]:
+        return {name: each for each in self.definitions for name in each.names}
+
+
+def link(text: str) -> str:
+    """The text with only the imports that it needs, and the runtime's code at PLACE."""
+    tree = ast.parse(text)
+    statements = [node for node in tree.body if _is_import(node)]
+    used = _uses(tree)
+    roots = [each for node in statements for each in _imports(node) if each.bound in used]
+    reached, imports = _reach(roots)
+
+    lines = text.splitlines(keepends=True)
+    first, last = statements[0].lineno - 1, statements[-1].end_lineno
+    head, body = "".join(lines[:first]), "".join(lines[last:])
+    parts = [_part(source, reached) for source in _in_order(roots)]
+    return head + _import_block(imports) + body.replace(PLACE, "\n\n".join(filter(None, parts)))
+
+
+@functools.cache
+def source_of(module: str) -> Source:
+    text = _ROOT.joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8")
+    tree, lines = ast.parse(text), text.splitlines(keepends=True)
+    source = Source(ast.get_docstring(tree) or "")
+    start = tree.body[0].end_lineno
+    for node in tree.body[1:]:
+        own, start = "".join(lines[start : node.end_lineno]), node.end_lineno
+        if _is_import(node):
+            source.imports |= {each.bound: each for each in _imports(node)}
+        elif names := _bound_names(node):
+            source.definitions.append(Definition(names, own, _uses(node)))
+        else:
+            source.definitions[-1].text += own
+            source.definitions[-1].uses |= _uses(node)
+    return source
+
+
+def _reach(roots: Iterable[Import]) -> tuple[set[Definition], set[Import]]:
+    """The runtime's definitions that these imports lead to, and all other imports."""
+    reached: set[Definition] = set()
+    outside: set[Import] = set()
+    pending = list(roots)
+    while pending:
+        wanted = pending.pop()
+        if not wanted.is_runtime:
+            outside.add(wanted)
+            continue
+        source = source_of(wanted.module)
+        definition = source.by_name[wanted.name]
+        if definition in reached:
+            continue
+        reached.add(definition)
+        for name in definition.uses:
+            if name in source.by_name:
+                pending.append(Import(wanted.module, name))
+            elif name in source.imports:
+                pending.append(source.imports[name])
+    return reached, outside
+
+
+def _in_order(imports: Iterable[Import]) -> list[Source]:
+    """The runtime's files, each after those that it imports."""
+    ordered: list[Source] = []
+
+    def visit(imports: Iterable[Import]) -> None:
+        for each in imports:
+            if each.is_runtime and (source := source_of(each.module)) not in ordered:
+                visit(source.imports.values())
+                ordered.append(source)
+
+    visit(imports)
+    return ordered
+
+
+def _part(source: Source, reached: set[Definition]) -> str:
+    """What is reached of one file, under its docstring as a heading."""
+    code = "".join(each.text for each in source.definitions if each in reached)
+    if not code:
+        return ""
+    title, *rest = source.docstring.splitlines()
+    heading = [f"# ---- {title}", *(f"# {line}".rstrip() for line in rest)]
+    return "\n".join(heading) + "\n\n" + code
+
+
+def _is_import(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Import | ast.ImportFrom)
+
+
+def _imports(node: ast.stmt) -> Iterator[Import]:
+    if isinstance(node, ast.Import):
+        yield from (Import(each.name, alias=each.asname or "") for each in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield from (Import(node.module or "", each.name, each.asname or "") for each in node.names)
+
+
+def _bound_names(node: ast.stmt) -> list[str]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return [node.name]
+    names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
+    return [name.id for name in names if isinstance(name.ctx, ast.Store)]
+
+
+def _uses(tree: ast.AST) -> set[str]:
+    """The names that it reads, in quoted annotations too."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+        annotation = getattr(node, "annotation", None) or getattr(node, "returns", None)
+        if isinstance(annotation, ast.Constant) and isinstance(annotation.value, str):
+            names |= _uses(ast.parse(annotation.value))
+    return names
+
+
+def _import_block(imports: set[Import]) -> str:
+    """In isort's order: the standard library and then the rest, each with `from` last."""
+    standard = {each for each in imports if each.module.split(".")[0] in sys.stdlib_module_names}
+    sections = [_import_lines(section) for section in (standard, imports - standard) if section]
+    return "\n".join(sections)
+
+
+def _import_lines(imports: set[Import]) -> str:
+    lines = []
+    for each in sorted(each for each in imports if not each.name):
+        lines.append(_aliased(f"import {each.module}", each.alias))
+    for module in sorted({each.module for each in imports if each.name}):
+        members = [each for each in imports if each.module == module and each.name]
+        if plain := sorted((each.name for each in members if not each.alias), key=_member_order):
+            lines.append(f"from {module} import {', '.join(plain)}")
+        for each in sorted(each for each in members if each.alias):
+            lines.append(_aliased(f"from {module} import {each.name}", each.alias))
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _aliased(statement: str, alias: str) -> str:
+    return f"{statement} as {alias}" if alias else statement
+
+
+def _member_order(name: str) -> tuple[bool, bool, str]:
+    """Constants, then classes, then the rest."""
+    is_constant = len(name) > 1 and name.isupper()
+    return not is_constant, not name[0].isupper(), name.lower()

@@ -1,0 +1,204 @@
+"""Finding the sites of a model, and swapping them"""
+
+import contextlib
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from kgen.runtime.swap.calls import _COUNTS, _Swap
+from kgen.runtime.swap.install import _install, _installed, _owner_of
+from kgen.runtime.swap.layers import _outside_adapters, _Unfit
+from kgen.runtime.swap.quantising import (
+    _accept_quantised_state,
+    _find_quantisable,
+    _quantise,
+    _Quantising,
+)
+from kgen.runtime.swap.report import _Report
+from kgen.runtime.swap.saving import _save_as_compressed
+from kgen.runtime.swap.sites.experts import _Experts
+from kgen.runtime.swap.sites.lora import _Lora
+from kgen.runtime.swap.sites.loss import _head_name, _Loss
+from kgen.runtime.swap.sites.mlp import _Mlp
+from kgen.runtime.swap.sites.quantised import _Quantised
+from kgen.runtime.swap.sites.site import _Owner, _Site
+from kgen.runtime.swap.sites.unaligned import _Unaligned
+
+# The first of these that knows a module has it.
+_KINDS_OF_SITE = _Quantised, _Lora, _Unaligned, _Experts, _Mlp, _Loss
+
+
+class _Found(NamedTuple):
+    name: str  # A loss goes by its head's name, though its module is the model.
+    module: Any
+    site: _Site | None
+    reason: str | None  # Why there is no site.
+    is_loss: bool
+
+
+def _site_of(module: Any, kind: type[_Site], itemsize: int) -> _Site | None:
+    try:
+        site = kind.find(module, itemsize)
+    except _Unfit:
+        raise
+    except Exception as error:  # What runs without swap must run with it.
+        problem = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise _Unfit(f"it could not be examined ({problem})") from error
+    has_forward = "forward" in vars(module) and not _installed(module)
+    if site and (has_forward or "parametrizations" in module._modules):
+        raise _Unfit("it has a forward or a parametrization of its own")
+    return site
+
+
+def _find(model: nn.Module, itemsize: int) -> list[_Found]:
+    """Each module that may be a site, with the losses last. Changes nothing."""
+    found = []
+    for name, module in _outside_adapters(model):
+        for kind in _KINDS_OF_SITE:
+            try:
+                site, reason = _site_of(module, kind, itemsize), None
+            except _Unfit as error:
+                site, reason = None, str(error)
+            if site or reason:
+                found.append(_Found(name, module, site, reason, kind is _Loss))
+                break
+    layers = [each for each in found if not each.is_loss]
+    taken = {each.name for each in layers if each.site}
+    return layers + [_named_by_head(each, taken) for each in found if each.is_loss]
+
+
+def _named_by_head(loss: _Found, taken: set[str]) -> _Found:
+    """But not a loss that is skipped, if its head is swapped as a layer."""
+    with contextlib.suppress(Exception):  # The loss's reason says what went wrong.
+        head = f"{loss.name}.{_head_name(loss.module)}".lstrip(".")
+        if loss.site or head not in taken:
+            return loss._replace(name=head)
+    return loss
+
+
+def _width(model: nn.Module) -> int:
+    """The input of most of its linear layers. Conv1D calls that nx."""
+    modules = [vars(module) for _, module in _outside_adapters(model)]
+    found = [each.get("in_features", each.get("nx")) for each in modules]
+    widths = [x for x in found if isinstance(x, int) and x]
+    return statistics.median_low(widths or [2048])
+
+
+class _Settings(NamedTuple):
+    min_rows: int | None
+    loss: bool | str
+    width: int
+
+    def applied(self, site: _Site, module: Any, earlier: _Site | None) -> _Site:
+        """A setting that is left at its default keeps what an earlier swap chose."""
+        if self.min_rows is not None:
+            site = replace(site, min_rows=self.min_rows)
+        elif earlier:
+            site = replace(site, min_rows=earlier.min_rows)
+        else:
+            site = replace(site, min_rows=site.rows_needed(module, self.width))
+        if not isinstance(site, _Loss):
+            return site
+        if self.loss is True and isinstance(earlier, _Loss) and earlier.when:
+            return replace(site, when=earlier.when)
+        return replace(site, when=self.loss)
+
+
+def _skip(report: _Report, name: str, reason: str) -> None:
+    """A head may be two sites, and has one entry."""
+    if name not in report.swapped:
+        other = report.skipped.get(name)
+        report.skipped[name] = f"{other}; {reason}" if other else reason
+
+
+def _take(report: _Report, found: _Found, settings: _Settings) -> None:
+    """Installs a site, or notes why not."""
+    swap, site, reason = report._swap, found.site, found.reason
+    earlier = _owner_of(found.module)
+    if earlier:
+        site, reason = site or earlier.site, None
+    elif found.is_loss and not settings.loss:
+        reason = "loss=False"
+    if site and not reason and site.kind not in swap.kernels:
+        reason = f"swap.py has no module for {site.kind}"
+    if site is None or reason:
+        prefix = "no fused loss: " if found.is_loss else ""
+        _skip(report, found.name, f"{prefix}{reason}")
+        return
+
+    site = settings.applied(site, found.module, earlier.site if earlier else None)
+    if earlier and earlier.site == site:
+        _skip(report, found.name, "an earlier swap has it, and counts its calls")
+        return
+    # A swap.py of another folder has counts of its own.
+    others = [
+        each for each in (earlier.swaps if earlier else ()) if each.key in _COUNTS
+    ]
+    _install(found.module, _Owner(site, (*others, swap)))
+    if found.is_loss and not settings.loss:
+        _skip(report, found.name, "no fused loss: loss=False")
+    else:
+        report.swapped[found.name] = site.kind
+        report._limits[site.kind] = site.min_rows
+        report.skipped.pop(found.name, None)
+
+
+def _check_arguments(model: Any, where: Any, min_rows: Any, loss: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"swap: model must be an nn.Module, got {type(model).__name__}")
+    if not (where is None or callable(where)):
+        raise TypeError(f"swap: where must be a function, got {where!r}")
+    if not (min_rows is None or (type(min_rows) is int and min_rows >= 0)):
+        raise ValueError(f"swap: min_rows must be an int from 0 up, got {min_rows!r}")
+    if loss not in (True, False, "always"):
+        raise ValueError(f'swap: loss must be True, False or "always", got {loss!r}')
+
+
+def _quantise_model(
+    report: _Report, model: nn.Module, wanted: _Quantising, is_picked: Callable
+) -> None:
+    sizes = (None, "row", *wanted.groups)
+    if wanted.group_size not in sizes:
+        got = wanted.group_size
+        raise ValueError(f"swap: group_size must be one of {sizes}, got {got!r}")
+    layers = []
+    for name, layer, reason in _find_quantisable(model, wanted, report._swap.dtypes):
+        if not is_picked(name):
+            continue
+        if reason:
+            _skip(report, name, f"not quantised: {reason}")
+        else:
+            layers.append(layer)
+    narrow = report._swap.kernels[wanted.kind]
+    _quantise(layers, wanted, narrow)
+    _accept_quantised_state(model, wanted.kind, narrow)
+    _save_as_compressed(model)
+
+
+def _swap_model(
+    model: nn.Module, kernels: dict[str, Any], dtypes: Sequence[torch.dtype],
+    where: Callable | None, min_rows: int | None, loss: bool | str,
+    quantising: _Quantising | None = None,
+) -> _Report:  # fmt: skip
+    """All that can fail comes before the first change to the model."""
+    _check_arguments(model, where, min_rows, loss)
+    report = _Report(_Swap(kernels, dtypes))
+    settings = _Settings(min_rows, loss, _width(model))
+    itemsize = min(dtype.itemsize for dtype in dtypes)
+
+    @functools.cache
+    def is_picked(name: str) -> bool:
+        return where is None or where(name, model.get_submodule(name))
+
+    sites = [found for found in _find(model, itemsize) if is_picked(found.name)]
+    if quantising:
+        _quantise_model(report, model, quantising, is_picked)
+        sites = [found for found in _find(model, itemsize) if is_picked(found.name)]
+    for found in sites:
+        _take(report, found, settings)
+    return report

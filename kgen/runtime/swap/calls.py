@@ -1,0 +1,97 @@
+"""What every call is checked for, and the counts of calls"""
+
+import math
+import os
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# These reasons to step aside are expected, so they raise no warning.
+_FEW_ROWS = "too few rows to gain"
+_NO_LABELS = "the model was given no labels"
+_LOGITS_WANTED = "the caller keeps the logits"
+_ADAPTED = "its layers have adapters, which are fused instead"
+_EXPORTED = "an exported model holds only torch's ops"
+_UNDONE = "the swap was undone"
+_NOT_YET = "its checkpoint was made before the swap"
+_EXPECTED = _FEW_ROWS, _NO_LABELS, _LOGITS_WANTED, _ADAPTED, _EXPORTED, _NOT_YET
+
+_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Kernels then take the CPU.
+_CASTABLE = torch.float32, torch.float16, torch.bfloat16
+
+# Each swap's counts, by its key, since torch.compile passes only constants to _count.
+_COUNTS: dict[str, dict] = {}
+
+
+class _Swap:
+    """What the sites of one call of `swap` have in common."""
+
+    def __init__(self, kernels: dict[str, Any], dtypes: Sequence[torch.dtype]) -> None:
+        self.kernels, self.dtypes = kernels, tuple(dtypes)
+        self.is_undone = False
+        self.classes: dict[tuple, type] = {}  # Like layers share one, and so a graph.
+        self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.checkpoints: weakref.WeakSet = weakref.WeakSet()  # Awaiting backward.
+        self.counts: dict[tuple[str, str | None], int] = {}  # By kind and reason.
+        self.key = str(id(self.counts))
+        _COUNTS[self.key] = self.counts
+        weakref.finalize(self, _COUNTS.pop, self.key)
+
+
+def _count(key: str, kind: str, reason: str | None) -> None:
+    """Notes a fused call, or the reason why one stepped aside."""
+    counts, outcome = _COUNTS[key], (kind, reason)
+    counts[outcome] = count = counts.get(outcome, 0) + 1
+    if count == 1 and reason and reason not in _EXPECTED:
+        warnings.warn(f"swap: {kind} stepped aside: {reason}", stacklevel=2)
+
+
+# torch.compile runs it rather than traces it. The decorator for that imports Dynamo.
+vars(_count)["_dynamo_marked_constant"] = True
+
+
+def _has_few_rows(x: Any, min_rows: int) -> bool:
+    """A dynamic size gives no bool, so it counts as enough and gets no new guard."""
+    if not isinstance(x, Tensor) or x.is_nested:
+        return False
+    return (math.prod(x.shape[:-1]) < min_rows) is True
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device = "cuda" if x.is_cuda else "cpu"
+    is_cast = torch.is_autocast_enabled(device) and x.dtype in _CASTABLE
+    return torch.get_autocast_dtype(device) if is_cast else None
+
+
+def _obstacle(dtypes: tuple, x: Any, *weights: Tensor | None) -> str | None:
+    """Why no kernel of these dtypes can take these tensors."""
+    if not isinstance(x, Tensor):
+        return "its input is no tensor"
+    # In torch 2.11, is_exporting() is true under torch.compile too.
+    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+        return _EXPORTED
+    if not (x.is_cuda or (_INTERPRETED and x.is_cpu)):
+        return f"its tensors are on the {x.device.type}"
+    device, cast = x.device, _autocast_dtype(x)
+    if (cast or x.dtype) not in dtypes:
+        return f"it runs in {cast or x.dtype}, which was not adopted"
+    allowed = _CASTABLE if cast else (x.dtype,)
+    for each in x, *weights:
+        if each is None:
+            continue
+        if type(each) not in (Tensor, nn.Parameter):
+            return f"a tensor is a {type(each).__name__}"
+        if each.is_nested or each.layout != torch.strided:
+            return "a tensor is nested or sparse"
+        if each.device != device:
+            return "its tensors are on several devices"
+        if each.dtype not in allowed:
+            return f"a weight is {each.dtype}, and autocast does not cast it"
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    if is_dual or torch._C._are_functorch_transforms_active():
+        return "torch.func or forward-mode differentiation is on"
+    return None

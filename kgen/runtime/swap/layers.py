@@ -1,0 +1,117 @@
+"""What a module is, and who is watching it"""
+
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+_EVERY_MODULE: Any = nn.modules.module  # It holds the hooks that are on every module.
+
+
+class _Unfit(Exception):
+    """Why a module that looks like a site is none."""
+
+
+def _loaded(module: str, name: str) -> Any:
+    """A library's class or function. If nothing has imported it, no model has one."""
+    return getattr(sys.modules.get(module), name, None)
+
+
+def _is_from(function: Any, *libraries: str) -> bool:
+    """It goes by the code's file, since a wrapper takes the name of what it wraps."""
+    files = [_loaded(library, "__file__") for library in libraries]
+    folders = tuple(os.path.dirname(file) + os.sep for file in files if file)
+    is_python = inspect.isfunction(function)
+    return is_python and function.__code__.co_filename.startswith(folders)
+
+
+def _own_forward(module: Any) -> Callable:
+    """The forward that the module's class would have without any swap."""
+    forward = module.__class__.forward
+    while hasattr(forward, "stands_for"):
+        forward = forward.stands_for.forward
+    return forward
+
+
+def _has_other_forward(module: Any) -> bool:
+    """Whether the instance has a forward that may compute something else."""
+    if "forward" not in module.__dict__:
+        return False
+    forward = module.__dict__["forward"]
+    if getattr(forward, "__self__", None) is not module:
+        return True
+    function = forward.__func__
+    if function is _own_forward(module) or hasattr(function, "stands_for"):
+        return False
+    # from_pretrained gives activations a kernel from the hub, which computes the same.
+    kernel = getattr(module.__dict__.get("_kernel_repo"), "layer_name", None)
+    return kernel is None or function.__qualname__.split(".")[-2:-1] != [kernel]
+
+
+def _watcher(module: Any, allowed_hooks: int = 0) -> str | None:
+    """What would notice if this module's call were left out."""
+    if _has_other_forward(module):
+        return "has a forward of its own"
+    if "parametrizations" in module._modules:  # Each read of a weight may change it.
+        return "has a parametrization"
+    if (
+        len(module._forward_hooks) + len(module._forward_pre_hooks) > allowed_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _EVERY_MODULE._global_forward_hooks
+        or _EVERY_MODULE._global_forward_pre_hooks
+        or _EVERY_MODULE._global_backward_hooks
+        or _EVERY_MODULE._global_backward_pre_hooks
+    ):
+        return "has a hook"
+    return None
+
+
+def _is_linear(module: Any) -> bool:
+    """An nn.Linear, or GPT-2's Conv1D, whose weight is transposed."""
+    if not isinstance(module, nn.Module):
+        return False
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return False
+    conv = _loaded("transformers.pytorch_utils", "Conv1D")
+    forward = _own_forward(module)
+    if forward is not nn.Linear.forward and (not conv or forward is not conv.forward):
+        return False
+    return type(module).__call__ is nn.Module.__call__
+
+
+def _has_weight(layer: Any) -> bool:
+    """A compressed layer has none. FSDP1 keeps it as a plain attribute."""
+    is_held = "weight" in layer._parameters or "weight" in layer.__dict__
+    return is_held or "parametrizations" in layer._modules
+
+
+def _weight(layer: Any) -> Tensor:
+    """A linear layer's weight, as (N, K)."""
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+
+
+def _sizes(layer: Any) -> tuple[int, int]:
+    """N and K. A sharded weight cannot tell them: it may be empty or flat."""
+    if isinstance(layer, nn.Linear):
+        return layer.out_features, layer.in_features
+    return layer.nf, layer.nx
+
+
+def _is_lora(module: Any) -> bool:
+    return isinstance(module, _loaded("peft.tuners.lora.layer", "LoraLayer") or ())
+
+
+def _is_model(module: Any) -> bool:
+    cls = _loaded("transformers.modeling_utils", "PreTrainedModel")
+    return cls is not None and isinstance(module, cls)
+
+
+def _outside_adapters(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    for name, module in model.named_modules():
+        if not re.search(r"(^|\.)lora_\w+\.", name):
+            yield name, module

@@ -1,0 +1,111 @@
+"""The report"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kgen.runtime.swap.calls import _FEW_ROWS, _LOGITS_WANTED, _NO_LABELS, _Swap
+from kgen.runtime.swap.install import _restore_when_idle
+from kgen.runtime.swap.quantised_layer import _STORED_DTYPES
+
+_CURES = {
+    _FEW_ROWS: "Use larger batches, or swap(model, min_rows=0) to fuse them anyway.",
+    _NO_LABELS: "Pass labels to the model to have its loss fused.",
+    _LOGITS_WANTED: "The loss is fused in training mode, with gradients on.",
+    "its tensors are on the cpu": "Move the model to a GPU.",
+}
+
+
+def _grouped(entries: dict[str, str]) -> dict[str, str]:
+    """For each value its names, where those that differ only in numbers are one."""
+    groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, value in entries.items():
+        groups[value][re.sub(r"\b\d+\b", "*", name)].append(name or "the model")
+
+    def listed(pattern: str, names: list[str]) -> str:
+        return names[0] if len(names) == 1 else f"{pattern} ({len(names)})"
+
+    return {
+        value: ", ".join(listed(*item) for item in group.items())
+        for value, group in groups.items()
+    }
+
+
+@dataclass(repr=False)
+class _Report:
+    """What `swap` did. Print it after some steps to see what ran."""
+
+    _swap: _Swap
+    swapped: dict[str, str] = field(default_factory=dict)  # A module's name, its kind.
+    skipped: dict[str, str] = field(default_factory=dict)  # A module's name, and why.
+    _limits: dict[str, int] = field(default_factory=dict)  # min_rows, by kind.
+
+    @property
+    def fused(self) -> Counter[str]:
+        """The fused calls of each kind. One in a compiled graph counts once."""
+        counts = self._swap.counts.items()
+        return Counter({kind: n for (kind, reason), n in counts if reason is None})
+
+    @property
+    def stepped_aside(self) -> Counter[tuple[str, str]]:
+        """The other calls, by kind and reason."""
+        counts = self._swap.counts.items()
+        return Counter({(kind, reason): n for (kind, reason), n in counts if reason})
+
+    def undo(self) -> None:
+        """Gives the model its own code back."""
+        if self._has_quantised:
+            raise RuntimeError("Quantising cannot be undone. Load the model again.")
+        self._swap.is_undone = True
+        _restore_when_idle(self._swap)
+
+    @property
+    def _has_quantised(self) -> bool:
+        return any(kind in _STORED_DTYPES for kind in self.swapped.values())
+
+    def __repr__(self) -> str:
+        verb = "Swapped and undid" if self._swap.is_undone else "Swapped"
+        lines = [f"{verb} {len(self.swapped)} modules"]
+        for kind, names in _grouped(self.swapped).items():
+            lines.append(f"  {kind}: {names}")
+        if self._has_quantised:
+            lines.append("Quantising cannot be undone.")
+        if self.skipped:
+            lines.append(f"Skipped {len(self.skipped)}")
+        for reason, names in _grouped(self.skipped).items():
+            lines.append(f"  {names}: {reason}")
+        if self._swap.counts:
+            lines += ["Calls", *self._calls()]
+        elif self.swapped:
+            lines.append("No calls yet")
+        if verdict := self._verdict():
+            lines.append(verdict)
+        return "\n".join(lines)
+
+    def _calls(self) -> Iterator[str]:
+        for kind, limit in self._limits.items():
+            if fused := self.fused[kind]:
+                yield f"  {kind}: {fused} fused"
+            else:
+                yield f"  {kind}: 0 fused, so it never ran"
+            for (each, reason), count in self.stepped_aside.items():
+                if each == kind:
+                    note = f" (min_rows is {limit})" if reason == _FEW_ROWS else ""
+                    yield f"    {count} stepped aside: {reason}{note}"
+
+    def _verdict(self) -> str | None:
+        """One line, where little or nothing was fused."""
+        if not self.swapped and self.skipped:
+            return "This swap fuses nothing, for the reasons above."
+        if not self.swapped:
+            return (
+                "This model has no site. `kgen scan` lists the products that it runs."
+            )
+        if self.stepped_aside.total() <= self.fused.total():
+            return None
+        (_, reason), _ = self.stepped_aside.most_common(1)[0]
+        cure = _CURES.get(reason, "Remove that cause to gain from the swap.")
+        if reason.endswith("which was not adopted"):
+            cure = "Run the model in the adopted dtype, or adopt it with that --dtype."
+        return f"{'Little' if self.fused else 'Nothing'} was fused: {reason}. {cure}"

@@ -1,0 +1,1 @@
+"""The kinds of site, one in each file."""

@@ -1,0 +1,88 @@
+"""The site of a LoRA layer"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from kgen.runtime.swap.calls import _obstacle, _Swap
+from kgen.runtime.swap.layers import (
+    _has_weight,
+    _is_linear,
+    _is_lora,
+    _loaded,
+    _own_forward,
+    _Unfit,
+    _watcher,
+    _weight,
+)
+from kgen.runtime.swap.quantised_layer import _QuantisedLayer
+from kgen.runtime.swap.sites.site import _rows_at, _Site
+
+
+def _adapters(layer: Any) -> list[str]:
+    return [name for name in layer.active_adapters if name in layer._modules["lora_A"]]
+
+
+def _lora_layers(layer: Any, name: str) -> tuple:
+    children = layer._modules  # An attribute would take several times as long.
+    return children["base_layer"], children["lora_A"][name], children["lora_B"][name]
+
+
+@dataclass(frozen=True)
+class _Lora(_Site):
+    """peft's layer, with one plain adapter."""
+
+    base_forward: Callable
+
+    @classmethod
+    def find(cls, module: Any, itemsize: int) -> _Site | None:
+        if not _is_lora(module):
+            return None
+        base, forward = module.base_layer, _own_forward(module)
+        is_quantised = isinstance(base, _QuantisedLayer)
+        is_plain = is_quantised or (_is_linear(base) and _has_weight(base))
+        usual_forward = _loaded("peft.tuners.lora.layer", "Linear").forward
+        if forward is not usual_forward or not is_plain:
+            raise _Unfit("its adapter is not on a plain linear layer")
+        if module.lora_variant and set(module.lora_A) <= set(module.lora_variant):
+            raise _Unfit("its adapter is a variant of LoRA, such as DoRA")
+        kind = f"lora_{base.kind}" if is_quantised else "lora"
+        return cls(kind, forward, _own_forward(base))
+
+    @classmethod
+    def rows_needed(cls, module: Any, width: int) -> int:
+        return _rows_at(width, 7168)
+
+    def obstacle(self, swap: _Swap, module: Any, *inputs: Any) -> str | None:
+        names = _adapters(module)
+        if module.disable_adapters or module.merged:
+            return "its adapter is merged or disabled"
+        if len(names) != 1:
+            return f"it has {len(names)} active adapters"
+        if names[0] in module.lora_variant:
+            return "its adapter is a variant of LoRA, such as DoRA"
+        base, a, b = _lora_layers(module, names[0])
+        if _own_forward(base) is not self.base_forward:
+            return "its base layer was replaced"
+        is_plain = type(a) is type(b) is nn.Linear and a.bias is b.bias is None
+        if not is_plain or isinstance(module.scaling[names[0]], Tensor):
+            return "its adapter is more than two matrices"
+        if reason := _watcher(base) or _watcher(a) or _watcher(b):
+            return f"a layer in it {reason}"
+        wide = base.weight if self.kind == "lora" else None
+        return _obstacle(swap.dtypes, inputs[0], wide, base.bias, a.weight, b.weight)
+
+    def fused(self, swap: _Swap, module: Any, *inputs: Any) -> Tensor:
+        x, name = inputs[0], _adapters(module)[0]
+        base, a, b = _lora_layers(module, name)
+        dropout, dropped = module._modules["lora_dropout"][name], None
+        is_off = type(dropout) is nn.Dropout and not (dropout.training and dropout.p)
+        if _watcher(dropout) or not (is_off or type(dropout) is nn.Identity):
+            # In the adapter's dtype, which gives peft's very mask.
+            dropped = dropout(module._cast_input_dtype(x, a.weight.dtype))
+        weights = (_weight(base),) if self.kind == "lora" else base.stored()
+        options = {"scaling": module.scaling[name], "lora_input": dropped}
+        kernel = swap.kernels[self.kind]
+        return kernel(x, *weights, a.weight, b.weight, base.bias, **options)

@@ -1,0 +1,306 @@
+"""The site of a head and its loss
+
+The model's own forward runs, on a view of the model. There the head gives a real
+tensor with no rows, and `loss_function` computes the fused loss from the head's input.
+Everything else, such as a router's loss and the output, is the model's own work.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kgen.runtime.swap.calls import (
+    _FEW_ROWS,
+    _LOGITS_WANTED,
+    _NO_LABELS,
+    _has_few_rows,
+    _obstacle,
+)
+from kgen.runtime.swap.layers import (
+    _has_weight,
+    _is_linear,
+    _is_lora,
+    _is_model,
+    _loaded,
+    _own_forward,
+    _sizes,
+    _Unfit,
+    _watcher,
+    _weight,
+)
+from kgen.runtime.swap.logits import (
+    _Ending,
+    _expect_stock_forward,
+    _Finding,
+    _parameters,
+    _probe_logits,
+)
+from kgen.runtime.swap.no_logits import _NO_LOGITS
+from kgen.runtime.swap.reads import _change
+from kgen.runtime.swap.sites.site import _Owner, _rows_at, _Site
+from kgen.runtime.swap.view import _view
+
+_LOSSES = "transformers.loss.loss_utils"
+
+
+def _head_name(model: Any) -> str | None:
+    """The name of the head, in a model that takes labels."""
+    if not _is_model(model) or "labels" not in _parameters(model):
+        return None
+    head = model.get_output_embeddings()
+    return next((name for name, x in model.named_modules() if x is head), None)
+
+
+def _is_sharded(module: Any) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def _active_copy(head: Any) -> Any:
+    """The layer itself, or the one that peft's wrapper for modules_to_save calls."""
+    if not isinstance(head, _loaded("peft.utils.other", "ModulesToSaveWrapper") or ()):
+        return head
+    names = [] if head.disable_adapters else head.active_adapters
+    if names and all(name in head.modules_to_save for name in names):
+        return head.modules_to_save[names[0]]
+    return head.original_module
+
+
+def _head_flaw(model: Any, path: tuple[str, ...]) -> str | None:
+    """Why the head, or a module that holds it, must really be called."""
+    module = model
+    for name in path[:-1]:
+        module = getattr(module, name)
+        if reason := _watcher(module):
+            return f"its {name} {reason}"
+    head = getattr(module, path[-1])
+    layer = _active_copy(head)
+    if _is_lora(layer):
+        return "its head has an adapter"
+    if not (_is_linear(layer) and _has_weight(layer)):
+        return "its head is no plain linear layer"
+    if _is_sharded(layer):
+        if layer._get_fsdp_state()._mp_policy.output_dtype not in (None, torch.float32):
+            return "FSDP would round the loss"
+        reason = _watcher(layer, allowed_hooks=2)  # FSDP's own.
+    else:
+        reason = _watcher(layer)
+    if head is not layer:
+        reason = reason or _watcher(head)
+    return f"its head {reason}" if reason else None
+
+
+def _loss_flaw(model: Any) -> str | None:
+    """Why the model's loss may not be the cross entropy that the kernel computes."""
+    function = model.loss_function
+    causal = _loaded(_LOSSES, "ForCausalLMLoss")
+    if function is not causal and function is not _loaded(_LOSSES, "ForMaskedLMLoss"):
+        return "the model has a loss_function of its own"
+    for each in function, _loaded(_LOSSES, "fixed_cross_entropy"):
+        if each.__module__ != _LOSSES or hasattr(each, "__wrapped__"):
+            return "transformers' loss was replaced"
+    if F.cross_entropy.__module__ != F.__name__:
+        return "F.cross_entropy was replaced"
+    return None
+
+
+@dataclass(frozen=True)
+class _Loss(_Site):
+    """A model whose head's logits go to transformers' loss, and to nothing else."""
+
+    head: tuple[str, ...]  # Its path.
+    labels_at: int  # Among the positional arguments.
+    findings: tuple[_Finding, ...]  # For training and for evaluation.
+    when: bool | str = True  # `swap`'s argument `loss`.
+    # A model's settings change, as when its vocabulary grows. It is then probed again.
+    later: list[_Finding] = field(default_factory=list, compare=False)
+
+    @classmethod
+    def find(cls, module: Any, itemsize: int) -> _Site | None:
+        if not (name := _head_name(module)):
+            return None
+        head = tuple(name.split("."))
+        _expect_stock_forward(module)
+        if reason := _head_flaw(module, head) or _loss_flaw(module):
+            raise _Unfit(reason)
+        findings = _examine(module, head, True), _examine(module, head, False)
+        if (ending := findings[0].ending) is None:
+            raise _Unfit(findings[0].reason)
+        labels_at = _parameters(module).index("labels")
+        return cls(ending.kind, _own_forward(module), head, labels_at, findings)
+
+    def rows_needed(self, module: Any, width: int) -> int:
+        return _rows_at(width, 3072)
+
+    def finding(self, model: Any) -> _Finding:
+        """What a probe finds in the model as it is now."""
+        changes = []
+        for finding in *self.findings, *self.later:
+            changes.append(_change(model, finding.reads))
+            if changes[-1] is None:
+                return finding
+        if torch.compiler.is_compiling():
+            return _Finding(
+                None, f"{changes[0]}: swap it again", self.findings[0].reads
+            )
+        finding = _examine(model, self.head, model.training)
+        if change := _change(
+            model, finding.reads
+        ):  # Such as a hook on the logits' way.
+            return _Finding(None, change, finding.reads)
+        self.later[:] = finding, *self.later[:3]
+        return finding
+
+    def reason_to_keep_logits(
+        self, model: Any, args: tuple, kwargs: dict
+    ) -> str | None:
+        skips = kwargs.pop("skip_logits", None)
+        if skips is None:
+            is_training = model.training and torch.is_grad_enabled()
+            skips = self.when == "always" or (self.when and is_training)
+        is_positional = len(args) > self.labels_at
+        labels = args[self.labels_at] if is_positional else kwargs.get("labels")
+        if labels is None:
+            return _NO_LABELS
+        if not skips:
+            return _LOGITS_WANTED
+        for name, value in {**kwargs, "labels": labels}.items():
+            if value is None or not name.endswith("labels"):
+                continue
+            if name not in ("labels", "shift_labels"):
+                return f"it was also given {name}"
+            if type(value) is not Tensor or value.dtype != torch.int64:
+                return f"its {name} are no plain tensor of int64"
+        return _head_flaw(model, self.head) or _loss_flaw(model)
+
+    def call(self, owner: _Owner, module: Any, args: tuple, kwargs: dict) -> Any:
+        forward, ending = _own_forward(module), None
+        reason: str | None
+        if forward is not self.forward:  # It may take skip_logits itself.
+            reason = "its class has a new forward"
+        else:
+            reason = self.reason_to_keep_logits(module, args, kwargs)
+        if reason is None:
+            ending, reason, _ = self.finding(module)
+        if ending is not None and ending.kind not in owner.swap.kernels:
+            reason = f"swap.py has no module for {ending.kind}"
+        if reason := owner.decide(module, reason):
+            owner.count(reason)
+            return forward(module, *args, **kwargs)
+
+        call = _LossCall(
+            owner, module, self.head, ending or self.finding(module).ending
+        )
+        view = _view(module, self.head, call.head, loss_function=call.loss)
+        output = forward(view, *args, **kwargs)
+        owner.count(call.reason)
+        return output if call.reason else _without_logits(output, call.vocabulary)
+
+
+def _descendant(module: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        module = getattr(module, name)
+    return module
+
+
+def _examine(model: Any, head: tuple[str, ...], training: bool) -> _Finding:
+    vocabulary, _ = _sizes(_active_copy(_descendant(model, head)))
+    return _probe_logits(model, head, vocabulary, training)
+
+
+class _LossCall:
+    """The head and the loss_function of one call's view."""
+
+    def __init__(self, owner: _Owner, model: Any, head: tuple, ending: Any) -> None:
+        self.owner, self.model = owner, model
+        self.ending: _Ending = ending
+        self.real_head = _descendant(model, head)
+        self.layer = _active_copy(self.real_head)
+        self.vocabulary = _sizes(self.layer)[0]
+        self.hidden: Any = None
+        self.reason: str | None = "its head was not called"
+
+    def head(self, hidden: Tensor) -> Tensor:
+        reason: str | None
+        if _has_few_rows(hidden, self.owner.site.min_rows):
+            reason = _FEW_ROWS
+        elif _is_sharded(self.layer):  # Its weight is not gathered yet.
+            reason = _obstacle(self.owner.swap.dtypes, hidden)
+        else:
+            weights = self.layer.weight, self.layer.bias
+            reason = _obstacle(self.owner.swap.dtypes, hidden, *weights)
+        self.reason = self.owner.decide(self.model, reason)
+        if self.reason:
+            return self.real_head(hidden)
+        self.hidden = hidden
+        return hidden.new_empty((*hidden.shape[:-2], 0, self.vocabulary))
+
+    def loss(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.reason:
+            return self.model.loss_function(*args, **kwargs)
+        return self.fused_loss(*args, **kwargs)
+
+    def fused_loss(
+        self, logits: Tensor, labels: Tensor, vocab_size: int,
+        num_items_in_batch: Any = None, ignore_index: int = -100,
+        shift_labels: Tensor | None = None, **others: Any,
+    ) -> Tensor:  # fmt: skip
+        """Takes the arguments of transformers' ForCausalLMLoss and ForMaskedLMLoss."""
+        if self.model.loss_function is _loaded(_LOSSES, "ForMaskedLMLoss"):
+            target = labels
+        elif shift_labels is None:
+            target = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        else:
+            target = shift_labels
+        target = target.reshape(-1).to(self.hidden.device)
+        reduction = "mean" if num_items_in_batch is None else "sum"
+
+        def run(hidden: Tensor) -> Tensor:
+            options = {"ignore_index": ignore_index, "reduction": reduction}
+            return self.cross_entropy(hidden.flatten(0, -2), target, options)
+
+        if _is_sharded(self.layer):
+            loss = _in_place_of_forward(self.layer, run, self.hidden)
+        else:
+            loss = run(self.hidden)
+        if isinstance(num_items_in_batch, Tensor):
+            num_items_in_batch = num_items_in_batch.to(loss.device)
+        return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+    def cross_entropy(self, hidden: Tensor, target: Tensor, options: dict) -> Tensor:
+        weight, ending = _weight(self.layer), self.ending
+        if ending.kind != "loss":
+            options["scale"] = ending.scale
+        if ending.cap is not None:
+            options["cap"] = ending.cap
+        if not weight.requires_grad:  # No gradient is then summed over the chunks.
+            options["max_scratch"] = 2**28
+        kernel = self.owner.swap.kernels[ending.kind]
+        return kernel(hidden, weight, target, linear_bias=self.layer.bias, **options)
+
+
+def _in_place_of_forward(layer: Any, function: Callable, x: Tensor) -> Tensor:
+    """FSDP2 gathers a layer's weight only while that layer is being called."""
+    earlier = layer.__dict__.get("forward")
+    layer.forward = function
+    try:
+        return layer(x)
+    finally:
+        del layer.forward
+        if earlier is not None:
+            layer.forward = earlier
+
+
+def _without_logits(output: Any, vocabulary: int) -> Any:
+    def is_logits(x: Any) -> bool:
+        return isinstance(x, Tensor) and x.shape[-2:] == (0, vocabulary)
+
+    if isinstance(output, tuple):
+        return tuple(_NO_LOGITS if is_logits(x) else x for x in output)
+    for name in list(output.keys()):
+        if is_logits(output[name]):
+            output[name] = _NO_LOGITS
+    return output

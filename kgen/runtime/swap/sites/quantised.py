@@ -1,0 +1,29 @@
+"""The site of a quantised layer"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kgen.runtime.swap.calls import _obstacle
+from kgen.runtime.swap.layers import _own_forward
+from kgen.runtime.swap.quantised_layer import _QuantisedLayer
+from kgen.runtime.swap.sites.site import _Owner, _Site
+
+
+@dataclass(frozen=True)
+class _Quantised(_Site):
+    """Its wide weight is gone, so a call that steps aside widens the stored one."""
+
+    @classmethod
+    def find(cls, module: Any, itemsize: int) -> _Site | None:
+        if not isinstance(module, _QuantisedLayer):
+            return None
+        return cls(module.kind, _own_forward(module))
+
+    def rows_needed(self, module: Any, width: int) -> int:
+        return 0
+
+    def call(self, owner: _Owner, module: Any, args: tuple, kwargs: dict) -> Any:
+        (x,) = *args, *kwargs.values()
+        reason = _obstacle(owner.swap.dtypes, x, module.bias)
+        owner.count(reason)
+        return module.in_torch(x) if reason else module.fused(x)
