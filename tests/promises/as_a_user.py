@@ -13,19 +13,31 @@ from unittest import mock
 
 import torch
 from click.testing import CliRunner
-from release_records import Stored
+from release_records import stored_modules
 
 from kgen.cli import main
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-MODULES_AT_HAND = ("mm_bf16", "addmm", "linear_gelu_tanh_bf16")
-CASES = "op,m,n,k,layout,dtype,bias,suite\nmm,64,64,64,NT,bf16,,mine\n"
+MODULES_AT_HAND = {"mm_bf16", "addmm", "linear_gelu_tanh_bf16", "experts_bf16", "linear_int4_bf16"}
+LLAMA = {"model_type": "llama", "num_hidden_layers": 1, "tie_word_embeddings": True}
+FILES_AT_HAND = {
+    "cases.csv": "op,m,n,k,layout,dtype,bias,suite\nmm,64,64,64,NT,bf16,,mine\n",
+    "config.json": json.dumps(LLAMA),
+    "train.py": "import sys\nsys.exit(len(sys.argv) - 1)\n",
+}
 
 _serial = itertools.count()
 
 
 def kgen(*words):
     return CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+
+
+def adopt(adopted, folder):
+    """Runs the command of an adopted folder, on a config that it puts beside the folder."""
+    config = folder.with_suffix(".json")
+    config.write_text(json.dumps(adopted.recipe["config"]))
+    return kgen("adopt", config, "-o", folder, *adopted.recipe["flags"].split())
 
 
 @cache
@@ -49,9 +61,11 @@ def outcome_of_command(command, release, folder):
 
     So `bench` and `tune` exit 1 if they accept their flags, and 2 if they do not.
     """
-    for name in MODULES_AT_HAND:
-        Stored(release, name).unpack(folder)
-    (folder / "cases.csv").write_text(CASES)
+    for stored in stored_modules(release):
+        if stored.name in MODULES_AT_HAND:
+            stored.unpack(folder)
+    for name, text in FILES_AT_HAND.items():
+        (folder / name).write_text(text)
     before, home = python_files(folder), Path.cwd()
     os.chdir(folder)
     try:

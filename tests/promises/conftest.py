@@ -24,7 +24,7 @@ if not torch.cuda.is_available():
 
 @pytest.fixture(scope="session")
 def updated(tmp_path_factory):
-    """Gives the path of a stored module, in a folder of its own, after `kgen update`."""
+    """Gives the path of a stored module or swap.py, in a folder of its own, after `kgen update`."""
 
     @cache
     def update(stored):

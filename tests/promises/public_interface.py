@@ -27,12 +27,14 @@ def flags_of_commands():
 
 def callables_of(module_path):
     """A module's public functions, its layers' methods, and its shim's function."""
-    module, found = load(module_path), {"precompile": load(shim_of(module_path)).precompile}
+    module, shim = load(module_path), shim_of(module_path)
+    found = {"precompile": load(shim).precompile} if shim.exists() else {}
     for name in module.__all__:
         public = getattr(module, name)
         if inspect.isclass(public):
-            found |= {f"{name}.{method}": getattr(public, method) for method in LAYER_METHODS}
-        else:
+            methods = [method for method in LAYER_METHODS if hasattr(public, method)]
+            found |= {f"{name}.{method}": getattr(public, method) for method in methods}
+        elif callable(public):
             found[name] = public
     return found
 
@@ -40,6 +42,10 @@ def callables_of(module_path):
 def written_signature(function):
     parameters = inspect.signature(function).parameters.values()
     return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+def signatures_of(module_path):
+    return {name: written_signature(x) for name, x in callables_of(module_path).items()}
 
 
 def parameters_in(signature):

@@ -7,7 +7,9 @@ Before the second step, put what is new in the release into the copy, in place o
 
 File            You write                          This script writes
 modules.json    commands, and lines of tuning
-files.tar.xz                                       each module and its shim
+adopted.json    configs, flags and tuning
+files.tar.xz                                       those modules, and the adopted folders
+states.pt                                          each narrow layer's state and its results
 interface.json                                     kgen's flags, and the files' signatures
 calls.tsv       a module, a GPU and a call         the tuning that serves each product
 commands.tsv    a command line                     its exit code and its new files
@@ -16,7 +18,9 @@ names.json      words                              those that an op refuses or g
 
 The lines of tuning are not timed. Each has a tile that no planner would pick, with 2 or 16 warps,
 so that a miss is seen. They go into a header, and the release's `kgen update` writes the files.
-In modules.json, `saved` names what a user's repo then did to them, and `slow` marks their tests.
+In modules.json, `saved` names what a user's repo then did to them, `layers` lists the narrow
+layers to store, and `slow` marks their tests. In adopted.json, `swaps` and `fuses` are parts of the
+report of `swap`, and `shim` names a module whose shim is given the folder's cases.csv.
 """
 
 import io
@@ -28,10 +32,12 @@ from pathlib import Path
 
 import black
 import conftest  # noqa: F401  It sets up Triton's interpreter.
-from as_a_user import kgen, load, outcome_of_command, outcomes_of_shims, python_files, shim_of
+import torch
+from as_a_user import adopt, kgen, load, outcome_of_command, outcomes_of_shims, shim_of
 from chosen_names import OPS, fault_of_inputs, fault_of_name, in_batches
-from public_interface import callables_of, flags_of_commands, written_signature
-from release_records import Stored, read_json, read_table, stored_modules
+from narrow_states import make_layer, results_of
+from public_interface import flags_of_commands, signatures_of
+from release_records import Stored, adopted_folders, read_json, read_table, stored_modules
 from tuned_calls import served
 
 SAVED = {
@@ -43,25 +49,52 @@ SAVED = {
 }
 
 
+def add_tuning(path, entries):
+    lines = path.read_text("utf-8").splitlines(keepends=True)
+    lines[2:2] = [f"# Tuned: {entry}\n" for entry in entries]
+    path.write_text("".join(lines), "utf-8")
+    assert kgen("update", *filter(Path.exists, [path, shim_of(path)])).exit_code == 0
+
+
 def write_files(stored, folder):
     path, recipe = folder / f"{stored.name}.py", stored.recipe
     assert kgen(*shlex.split(recipe["command"])[1:], "-o", folder).exit_code == 0
-    lines = path.read_text("utf-8").splitlines(keepends=True)
-    lines[2:2] = [f"# Tuned: {entry}\n" for entry in recipe.get("tuned", [])]
-    path.write_text("".join(lines), "utf-8")
-    assert kgen("update", path, shim_of(path)).exit_code == 0
+    add_tuning(path, recipe.get("tuned", []))
     for file in (path, shim_of(path)):
         for change in recipe.get("saved", []):
             file.write_bytes(SAVED[change](file.read_bytes().decode()).encode())
     return path
 
 
-def write_archive(path, files):
+def write_adopted(adopted, parent):
+    folder = parent / adopted.name
+    assert adopt(adopted, folder).exit_code == 0
+    for name, entries in adopted.recipe.get("tuned", {}).items():
+        add_tuning(folder / f"{name}.py", entries)
+    return folder / "swap.py"
+
+
+def write_archive(path, folder):
     with tarfile.open(path, "w:xz") as archive:
-        for name, content in sorted(files.items()):
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+        for file in sorted([*folder.rglob("*.py"), *folder.rglob("*.csv")]):
+            member = tarfile.TarInfo(file.relative_to(folder).as_posix())
+            member.size = file.stat().st_size
+            archive.addfile(member, io.BytesIO(file.read_bytes()))
+
+
+def layer_record(module, expression):
+    layer = make_layer(module, expression)
+    state = {key: tensor.cpu() for key, tensor in layer.state_dict().items()}
+    return {"class": type(layer).__name__, "state": state, "results": results_of(layer)}
+
+
+def record_states(release, paths):
+    states = {
+        stored.name: {x: layer_record(load(paths[stored.name]), x) for x in stored.recipe["layers"]}
+        for stored in stored_modules(release)
+        if "layers" in stored.recipe
+    }
+    torch.save(states, release / "states.pt")
 
 
 def write_json(path, value):
@@ -108,13 +141,16 @@ def record(release, scratch):
 
     folder = new_folder()
     paths = {stored.name: write_files(stored, folder) for stored in stored_modules(release)}
+    swaps = {adopted.name: write_adopted(adopted, folder) for adopted in adopted_folders(release)}
     assert kgen("check", folder).exit_code == 0
-    write_archive(release / "files.tar.xz", python_files(folder))
-    modules = {
-        name: {label: written_signature(x) for label, x in callables_of(path).items()}
-        for name, path in paths.items()
+    write_archive(release / "files.tar.xz", folder)
+    interface = {
+        "flags": flags_of_commands(),
+        "modules": {name: signatures_of(path) for name, path in paths.items()},
+        "adopted": {name: signatures_of(path) for name, path in swaps.items()},
     }
-    write_json(release / "interface.json", {"flags": flags_of_commands(), "modules": modules})
+    write_json(release / "interface.json", interface)
+    record_states(release, paths)
     fill_last_column(release / "calls.tsv", lambda rows: [serve(*row) for row in rows])
     fill_last_column(release / "commands.tsv", lambda rows: [run(*row) for row in rows])
     fill_last_column(

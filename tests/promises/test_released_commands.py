@@ -9,14 +9,16 @@ from release_records import RELEASES, for_each_release, read_json, read_table
 def command_lines():
     for release in RELEASES:
         for command, outcome in read_table(release / "commands.tsv"):
-            renders = command.split()[1] in ("emit", "update") and outcome.startswith("exit 0")
+            renders = command.split()[1] in ("emit", "update", "adopt") and outcome.startswith(
+                "exit 0"
+            )
             marks = [pytest.mark.slow] if renders else []
             yield pytest.param(
                 release, command, outcome, id=f"{release.name}-{command}", marks=marks
             )
 
 
-@for_each_release
+@for_each_release()
 def test_each_command_has_its_flags(release):
     now = flags_of_commands()
     for command, flags in read_json(release / "interface.json")["flags"].items():

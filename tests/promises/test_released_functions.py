@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from as_a_user import DEVICE, load
 from public_interface import callables_of, parameters_in
-from release_records import Stored, for_each_release, for_each_stored
+from release_records import Stored, for_each_adopted, for_each_release, for_each_stored
 
 
 def described(parameters):
@@ -22,10 +22,9 @@ def whole_numbers(*shape):
     return torch.randint(-2, 3, shape, device=DEVICE).bfloat16()
 
 
-@for_each_stored()
-def test_signatures_have_gained_only_optional_arguments(stored, updated):
-    callables = callables_of(updated(stored))
-    for name, signature in stored.interface.items():
+def assert_only_optional_arguments_were_gained(interface, path):
+    callables = callables_of(path)
+    for name, signature in interface.items():
         assert name in callables
         old = parameters_in(signature)
         new = inspect.signature(callables[name]).parameters.values()
@@ -35,7 +34,17 @@ def test_signatures_have_gained_only_optional_arguments(stored, updated):
         assert all(x.default is not x.empty for x in new if x.name not in kept), name
 
 
-@for_each_release
+@for_each_stored()
+def test_signatures_have_gained_only_optional_arguments(stored, updated):
+    assert_only_optional_arguments_were_gained(stored.interface, updated(stored))
+
+
+@for_each_adopted()
+def test_swap_has_gained_only_optional_arguments(adopted, updated):
+    assert_only_optional_arguments_were_gained(adopted.interface, updated(adopted))
+
+
+@for_each_release(storing="addmm")
 def test_addmms_arguments_mean_what_they_meant(release, updated):
     module = load(updated(Stored(release, "addmm")))
     bias, a, b, grad = (whole_numbers(*shape) for shape in ((5,), (3, 4), (4, 5), (3, 5)))
@@ -50,7 +59,7 @@ def test_addmms_arguments_mean_what_they_meant(release, updated):
     assert d_a is None
 
 
-@for_each_release
+@for_each_release(storing="linear_bf16")
 def test_layers_take_the_state_and_the_parameters_of_nn_linear(release, updated):
     plain = load(updated(Stored(release, "linear_bf16"))).Linear
     fused = load(updated(Stored(release, "capped"))).Capped

@@ -5,7 +5,7 @@ from as_a_user import outcomes_of_shims
 from release_records import Stored, for_each_release, stored_modules
 
 
-@for_each_release
+@for_each_release()
 @pytest.mark.parametrize("slow", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_each_use_has_its_outcome(release, slow, updated, tmp_path):
     modules = [x for x in stored_modules(release) if x.recipe.get("slow", False) == slow]
@@ -15,7 +15,7 @@ def test_each_use_has_its_outcome(release, slow, updated, tmp_path):
 
 
 @pytest.mark.slow
-@for_each_release
+@for_each_release(storing="mul_relu_bf16")
 def test_check_passes_once_the_kernels_are_compiled(release, updated, tmp_path):
     module, flags = updated(Stored(release, "mul_relu_bf16")), "--shape 16,32 --gpu h100"
     uses = [f"{flags} --check", flags, f"{flags} --check", 'precompile("16,32", gpu="h100")']

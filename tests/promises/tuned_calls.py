@@ -24,6 +24,10 @@ def _tensors(dtype):
     return make
 
 
+def _indices(dtype):
+    return lambda *shape: torch.zeros(shape, dtype=dtype, device=DEVICE)
+
+
 def _backward(result):
     result.backward(torch.empty_like(result))
 
@@ -48,6 +52,8 @@ VOCABULARY = {
     "bf16": _tensors(torch.bfloat16),
     "fp16": _tensors(torch.float16),
     "fp32": _tensors(torch.float32),
+    "int32": _indices(torch.int32),
+    "int64": _indices(torch.int64),
     "backward": _backward,
     "tf32": _tf32,
     "autocast": _autocast,
