@@ -14,6 +14,7 @@ from kgen.scan.report import as_csv, as_text
 from kgen.scan.rows import Row, tally
 from kgen.scan.script import run_script
 from kgen.vendor import disk
+from kgen.vendor.snapshot import Snapshot
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -75,5 +76,5 @@ def _save(rows: Sequence[Row], path: Path) -> str:
     served = [row for row in rows if not row.obstacle]
     if not served:
         return f"There is no row to write, so {path} was not touched."
-    disk.write_atomically({path: as_csv(served)})
+    Snapshot().write({path: as_csv(served)})
     return f"Wrote {path}" if served == rows else f"Wrote {path}, without what is not served"

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -94,7 +93,7 @@ def _backends(text: str, spec: Spec) -> list[str]:
 
 def _check_writable(file: Path) -> None:
     """Refuses now what would otherwise fail after minutes of timing."""
-    files.check_rewritable(file)
+    files.check_tunable(file)
     if not os.access(folder := disk.real(file).parent, os.W_OK):
         raise Refusal(f"{folder} is read-only. Tune a copy of {file.name} in another folder")
 
@@ -104,12 +103,9 @@ def _store(file: Path, spec: Spec, results: "Results") -> None:
     for entry in merge(spec.tuning, results.winners, results.coarse):
         if entry not in spec.tuning:
             click.echo(f"{TUNED} {entry}")
-    old = files.read_spec(file).tuning  # Another GPU's run may have ended meanwhile.
-    new = merge(old, results.winners, results.coarse)
-    written = files.rewrite(file, replace(spec, tuning=new))
-    for entry in old:
-        if entry not in new:
-            click.echo(f"Removed: {entry}")
+    written = files.retune(file, spec, lambda old: merge(old, results.winners, results.coarse))
+    for line in dict.fromkeys(line for each in written for line in each.dropped_tuning()):
+        click.echo(line.replace(TUNED, "Removed:"))
     for comparison in written:
         click.echo(f"{comparison.action} {comparison.path}")
     if not written:

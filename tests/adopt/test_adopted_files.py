@@ -6,16 +6,21 @@ from pathlib import Path
 
 import pytest
 
+from kgen.errors import Refusal
 from kgen.spec.adoption import SITES, Adoption
 from kgen.vendor import adopted, stamp
 from kgen.vendor.comparison import read_stamped
 
 ADOPTION = Adoption("bf16", ("gated_silu",))
+CASES = "m,n,k\n1,8,8\n"
+OTHER_CAP = (
+    "linear_cross_entropy --name capped_loss --epilogue 'cap * tanh(x / cap)' --input cap:scalar"
+)
 
 
 @pytest.fixture
 def folder(kgen):
-    adopted.write(ADOPTION, "m,n,k\n1,8,8\n", Path("app"))
+    adopted.write(ADOPTION, CASES, Path("app"))
     return Path("app")
 
 
@@ -72,6 +77,48 @@ def test_a_bad_header_is_refused(kgen, folder, snapshot, change):
 def test_an_engine_without_a_swap_may_go(kgen, folder):
     (folder / "swap.py").unlink()
     assert "Nothing needs app/_kgen_swap.py" in kgen("emit mm --shared -o app")
+
+
+@pytest.mark.parametrize(
+    ("command", "site"),
+    [
+        ("linear --batch-invariant", "unaligned"),
+        ("linear --cpu torch --no-shim", "unaligned"),
+        ("swiglu --batch-invariant --shared", "gated_silu"),
+    ],
+)
+@pytest.mark.parametrize("force", [False, True])
+def test_a_users_module_that_can_serve_is_kept_as_it_is(kgen, command, site, force):
+    kgen(f"emit {command} -o app")
+    before = texts(Path("app"))
+    adopted.write(Adoption("bf16", (site,)), CASES, Path("app"), force=force)
+    assert before.items() <= texts(Path("app")).items()
+    assert "all current" in kgen("check app")
+
+
+@pytest.mark.parametrize(
+    ("command", "site"),
+    [
+        (OTHER_CAP, "capped_loss"),
+        ("linear --no-backward", "unaligned"),
+        ("mul_relu --name linear_bf16", "unaligned"),
+    ],
+)
+def test_a_users_module_that_cannot_serve_is_replaced_only_by_force(kgen, snapshot, command, site):
+    kgen(f"emit {command} -o app")
+    before = snapshot()
+    with pytest.raises(Refusal, match=f"holds `kgen emit {command.split()[0]} (.|\\n)*--force"):
+        adopted.write(Adoption("bf16", (site,)), CASES, Path("app"))
+    assert snapshot() == before
+    adopted.write(Adoption("bf16", (site,)), CASES, Path("app"), force=True)
+    assert "all current" in kgen("check app")
+
+
+def test_cases_in_another_encoding_are_the_users(folder):
+    (folder / "cases.csv").write_text(CASES, "utf-16")
+    with pytest.raises(Refusal, match="cases.csv was edited"):
+        adopted.write(ADOPTION, CASES, folder)
+    assert adopted.write(ADOPTION, CASES, folder, force=True).cases == "Replaced"
 
 
 @pytest.mark.slow

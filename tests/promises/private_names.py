@@ -30,6 +30,9 @@ def products_of(module, call, *, arch, sms, shared):
         products.append({"tile": words(schedule.tile), "slices": schedule.slices, "tail": tail})
         launch_products(plan, kernels, problem, schedule, *args, **named)
 
+    def note_torch(values):
+        products.append("torch")
+
     class Pretended(runtime._Machine):
         def gpu(self, function, device):
             return runtime._Gpu(arch, sms, shared)
@@ -45,9 +48,7 @@ def products_of(module, call, *, arch, sms, shared):
     changes = {"_machine": Pretended(), "_launch_products": note_schedule}
     with (
         mock.patch.multiple(runtime, create=True, **changes),
-        mock.patch.object(
-            module, "_by_torch", lambda values: products.append("torch"), create=True
-        ),
+        mock.patch.object(module, "_by_torch", note_torch, create=True),
     ):
         call()
     return products

@@ -9,10 +9,8 @@ from release_records import RELEASES, for_each_release, read_json, read_table
 def command_lines():
     for release in RELEASES:
         for command, outcome in read_table(release / "commands.tsv"):
-            renders = command.split()[1] in ("emit", "update", "adopt") and outcome.startswith(
-                "exit 0"
-            )
-            marks = [pytest.mark.slow] if renders else []
+            renders = command.split()[1] in ("emit", "update", "adopt")
+            marks = [pytest.mark.slow] if renders and outcome.startswith("exit 0") else []
             yield pytest.param(
                 release, command, outcome, id=f"{release.name}-{command}", marks=marks
             )
