@@ -1,6 +1,7 @@
 """The options that say which products to measure, for any command that measures."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from kgen.vendor import disk
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+REPORT_OPENING = re.compile(rb'\s*\{\s*"gpu"')
 INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 OUTPUT_FILE = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
 
@@ -101,16 +103,21 @@ def check_outputs(
     """Refuses now what would otherwise fail after minutes of timing."""
     if plot_path and plot_path.suffix.lower() not in PLOT_SUFFIXES:
         raise UsageError(f"--plot {plot_path} must end in one of {', '.join(PLOT_SUFFIXES)}")
-    taken = {disk.real(path) for path in inputs if path}
+    taken = [path for path in inputs if path]
     for flag, path in (("--json", json_path), ("--plot", plot_path)):
         if path is None:
             continue
-        if disk.real(path) in taken:
+        if any(disk.is_same(path, other) for other in taken):
             raise UsageError(f"{flag} {path} would overwrite a file in use. Choose another name")
         if not path.parent.is_dir():
             raise UsageError(f"{flag} {path}: there is no folder {path.parent}. Create it first")
         if not (disk.exists(path) or os.access(path.parent, os.W_OK)):
             raise UsageError(f"{flag} {path}: {path.parent} is read-only. Choose another folder")
-        taken.add(disk.real(path))
+        taken.append(path)
+    if json_path and (opening := disk.opening(json_path)) and not REPORT_OPENING.match(opening):
+        raise UsageError(
+            f"--json {json_path} is not a report that `kgen bench` wrote. "
+            "Choose another name, or delete it"
+        )
     if plot_path:
         machine.require_packages("--plot", ["matplotlib"])

@@ -1,6 +1,7 @@
 """The `kgen scan` command."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from packaging.version import Version
 from kgen.cli.options import OUTPUT_FILE
 from kgen.errors import Refusal, UsageError
 from kgen.measure import machine
-from kgen.scan.report import as_csv, as_text
+from kgen.scan.report import HEADER, as_csv, as_text
 from kgen.scan.rows import Row, tally
 from kgen.scan.script import run_script
 from kgen.vendor import disk
@@ -32,13 +33,15 @@ def scan(output: Path | None, script: str, args: tuple[str, ...]) -> None:
 
     Everything after SCRIPT goes to the script, and the exit code is the script's.
     """
+    before = Snapshot()
     if output:
         _check_output(output, [script, *args])
+        before.content(output)  # The script may write a file of this name.
     _check_machine()
     exit_code, events = run_script(script, args)
     found = tally(events)
     try:
-        outcome = f"\n\n{_save(found.rows, output)}" if output else ""
+        outcome = f"\n\n{_save(found.rows, output, before)}" if output else ""
     except Refusal as error:
         click.echo(f"Error: {error}", err=True)
         outcome, exit_code = "", exit_code or 1
@@ -49,13 +52,20 @@ def scan(output: Path | None, script: str, args: tuple[str, ...]) -> None:
 def _check_output(path: Path, command: Sequence[str]) -> None:
     """Refuses now what would otherwise fail after the script's whole run."""
     target = disk.real(path)
-    if target.suffix.lower() == ".py" or target in (disk.real(Path(word)) for word in command):
+    # A path may be part of a word, as in --data=a.csv or files=[a.csv,b.csv].
+    words = [part for word in command for part in (word, *re.split(r"[=,:\[\]]", word))]
+    if target.suffix.lower() == ".py" or any(disk.is_same(path, Path(word)) for word in words):
         raise UsageError(
             f"-o {path} would overwrite a script or one of its arguments. "
             "Choose another name, such as cases.csv"
         )
     if disk.exists(path) and not path.is_file():
         raise UsageError(f"-o {path} is not a plain file. Choose another name")
+    if (opening := disk.opening(path)) and not opening.startswith(HEADER):
+        raise UsageError(
+            f"-o {path} is not a table that `kgen scan` wrote, and the script may need it. "
+            "Choose another name, or delete it"
+        )
     if not target.parent.is_dir():
         raise UsageError(f"-o {path}: there is no folder {target.parent}. Create it first")
     if not os.access(target.parent, os.W_OK):
@@ -72,9 +82,9 @@ def _check_machine() -> None:
         raise Refusal(f"scanning needs torch 2.11 or later, and this is {found}. Upgrade it")
 
 
-def _save(rows: Sequence[Row], path: Path) -> str:
+def _save(rows: Sequence[Row], path: Path, before: Snapshot) -> str:
     served = [row for row in rows if not row.obstacle]
     if not served:
         return f"There is no row to write, so {path} was not touched."
-    Snapshot().write({path: as_csv(served)})
+    before.write({path: as_csv(served)})
     return f"Wrote {path}" if served == rows else f"Wrote {path}, without what is not served"

@@ -9,6 +9,7 @@ from kgen.cases.sheet import SCAN_COLUMNS
 from kgen.scan.rows import Row, Scan
 
 COLUMNS = ("op", "batch", "m", "n", "k", "layout", "dtype", "bias", *SCAN_COLUMNS)
+HEADER = ",".join(COLUMNS).encode()
 NUMBERS = ("share", "batch", "m", "n", "k", "count")
 MOST_ROWS = 40
 COMPILED = (

@@ -119,7 +119,22 @@ def test_with_no_rows_an_earlier_file_stays(kgen, snapshot, source, message):
 def test_a_write_that_fails_still_shows_the_rows(kgen):
     SCRIPT.write_text(PRODUCT + "import os; os.mkdir('cases.csv')")
     printed = kgen("scan -o cases.csv script.py", exit_code=1)
-    assert "Cannot write cases.csv" in printed and "kgen emit mm" in printed
+    assert "cases.csv: Is a directory" in printed and "kgen emit mm" in printed
+
+
+@pytest.mark.parametrize("earlier", ["", f"\ufeff{TABLE}mm,,1,1,1\r\n"], ids=["empty", "scanned"])
+def test_an_earlier_scan_is_replaced(kgen, earlier):
+    SCRIPT.write_text(PRODUCT)
+    CASES.write_text(earlier, "utf-8")
+    kgen("scan -o cases.csv script.py")
+    assert CASES.read_text() == TABLE
+
+
+def test_what_the_script_wrote_there_is_kept(kgen):
+    SCRIPT.write_text(PRODUCT + "open('cases.csv', 'w').write('loss\\n0.5\\n')")
+    printed = kgen("scan -o cases.csv script.py", exit_code=1)
+    assert "cases.csv changed" in printed and "kgen emit mm" in printed
+    assert CASES.read_text() == "loss\n0.5\n"
 
 
 def test_a_long_table_is_cut_on_the_screen_alone(kgen):
@@ -135,6 +150,10 @@ def test_a_long_table_is_cut_on_the_screen_alone(kgen):
         ("-o link.csv script", "would overwrite"),
         ("-o train.py script", "would overwrite"),
         ("-o data.csv script ./data.csv", "would overwrite"),
+        ("-o data.csv script --data=data.csv", "would overwrite"),
+        ("-o data.csv script", "is not a table that `kgen scan` wrote"),
+        ("-o new.csv script --log=new.csv", "would overwrite"),
+        ("-o scanned.csv script inputs=[data.csv,scanned.csv]", "would overwrite"),
         ("-o gone/cases.csv script", "there is no folder"),
         ("-o . script", "is a directory"),
         ("-o pipe script", "not a plain file"),
@@ -145,6 +164,7 @@ def test_a_long_table_is_cut_on_the_screen_alone(kgen):
 def test_a_mistake_is_refused_before_the_script_runs(kgen, snapshot, words, message):
     for name in ("script", "train.py", "data.csv"):
         Path(name).write_text("open('ran', 'w')")
+    Path("scanned.csv").write_text(TABLE)
     Path("link.csv").symlink_to("script")
     os.mkfifo("pipe")
     before = snapshot()
