@@ -20,15 +20,18 @@ def check(paths: tuple[Path, ...]) -> None:
 
     Each PATH is a file, or a folder to search. The default is the current folder.
     """
+    found = find(paths)
     checked = failed = 0
-    for result in upkeep.check(find(paths)):
+    for result in upkeep.check(found.files):
         checked += 1
         if result is not None:
             failed += 1
             _show(result)
     if failed:
         raise Refusal(f"{failed} of {count(checked)} failed the check.")
-    if checked:
+    if found.skipped:
+        click.echo(f"{count(checked)} checked and current, and {found.skipped} skipped unchecked.")
+    elif checked:
         click.echo(f"{count(checked)} checked: all current.")
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
+from kgen.errors import Refusal
 from kgen.vendor import search
 from kgen.vendor.comparison import Comparison
 
@@ -25,12 +27,20 @@ force_option = click.option(
 )
 
 
-def find(paths: tuple[Path, ...]) -> list[Path]:
+class Found(NamedTuple):
+    files: list[Path]
+    skipped: int  # Files and folders that may be generated, or hold some that are.
+
+
+def find(paths: tuple[Path, ...]) -> Found:
     paths = paths or (Path(),)
-    found = search.find_generated(paths, lambda why: click.echo(f"{why} It was skipped.", err=True))
-    if not found:
+    skipped: list[Refusal] = []
+    files = search.find_generated(paths, skipped.append)
+    for reason in skipped:
+        click.echo(f"{reason} It was skipped.", err=True)
+    if not files:
         click.echo(f"No generated files under {', '.join(str(path.absolute()) for path in paths)}.")
-    return found
+    return Found(files, len(skipped))
 
 
 def report_written(written: Iterable[Comparison]) -> None:

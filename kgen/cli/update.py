@@ -15,11 +15,11 @@ from kgen.vendor import upkeep
 def update(paths: tuple[Path, ...], force: bool) -> None:
     """Regenerate files from their own headers.
 
-    Each PATH is a file, or a folder to search. The default is the current folder. Files that
-    share a runtime are renewed together.
+    Each PATH is a file, or a folder to search. The default is the current folder. A module and
+    its shim are renewed together, and so are files that share a runtime.
     """
     seen = updated = refused = 0
-    for result in upkeep.update(find(paths), force=force):
+    for result in upkeep.update(find(paths).files, force=force):
         seen += len(result.paths)
         updated += len(result.written)
         report_written(result.written)

@@ -95,7 +95,7 @@ def test_a_second_adopt_says_what_it_replaces(adopt, snapshot):
     assert "Wrote" not in adopt(LLAMA) and before.items() <= snapshot().items()
     cases = Path("app/cases.csv")
     cases.write_bytes(b"\xef\xbb\xbf" + cases.read_bytes().replace(b"\n", b"\r\n"))
-    output = adopt(LLAMA | {"vocab_size": 256}, "--no-lora")
+    output = adopt(LLAMA | {"vocab_size": 256}, "--no-lora --force")
     assert "in place of: kgen adopt" in output and "Replaced app/cases.csv" in output
     assert "no longer uses app/linear_lora_bf16.py" in output and rows()[0]["n"] == "256"
 

@@ -1,5 +1,6 @@
 """swap.py and _kgen_swap.py are generated files like any other."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -112,6 +113,92 @@ def test_a_users_module_that_cannot_serve_is_replaced_only_by_force(kgen, snapsh
     assert snapshot() == before
     adopted.write(Adoption("bf16", (site,)), CASES, Path("app"), force=True)
     assert "all current" in kgen("check app")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "message"),
+    [
+        (("gated_silu",), Adoption("bf16", ("gated_silu", "int8")), "int8 in place of wide"),
+        (("int8",), Adoption("bf16", ("gated_silu",)), "wide in place of int8"),
+        (("int8",), Adoption("bf16", ("fp8",)), "fp8 in place of int8"),
+        (("gated_silu",), Adoption("fp16", ("gated_silu",)), "fp16 in place of bf16"),
+        (("gated_silu",), Adoption("bf16", ("unaligned",)), "no longer swap gated_silu"),
+    ],
+)
+def test_a_second_adopt_changes_a_models_swap_only_by_force(
+    kgen, snapshot, earlier, later, message
+):
+    adopted.write(Adoption("bf16", earlier), CASES, Path("app"))
+    before = snapshot()
+    with pytest.raises(Refusal, match=message):
+        adopted.write(later, CASES, Path("app"))
+    assert snapshot() == before
+    adopted.write(later, CASES, Path("app"), force=True)
+    assert later.command in Path("app/swap.py").read_text()
+
+
+def test_a_second_adopt_may_add_sites_and_change_the_cases(folder):
+    more = Adoption("bf16", ("gated_silu", "unaligned"))
+    assert adopted.write(more, f"{CASES}2,8,8\n", folder).cases == "Replaced"
+    assert more.command in (folder / "swap.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("site", "command"),
+    [
+        ("capped_loss", OTHER_CAP),
+        ("gated_silu", "swiglu --no-backward --shared"),
+        ("gated_silu", "swiglu --activation gelu --name swiglu_bf16"),
+    ],
+)
+def test_a_module_that_its_swap_cannot_use_is_refused_or_fails_the_check(
+    kgen, snapshot, site, command
+):
+    adopted.write(Adoption("bf16", (site,)), CASES, Path("app"))
+    fresh, before = texts(Path("app")), snapshot()
+    assert "app/swap.py loads" in kgen(f"emit {command} -o app", 1) and snapshot() == before
+    kgen(f"emit {command} -o app --force")
+    assert "app/swap.py loads" in kgen("check app", 1)
+    kgen(re.search("`kgen (emit [^`]*)` writes", kgen("check app/swap.py", 1))[1])
+    assert texts(Path("app")) == fresh
+
+
+def test_update_follows_no_header_that_the_swap_cannot_use(kgen, folder, snapshot):
+    module = folder / "swiglu_bf16.py"
+    module.write_text(module.read_text().replace("--dtype bf16", "--dtype fp16", 1))
+    before = snapshot()
+    assert "app/swap.py loads" in kgen("update --force", 1) and snapshot() == before
+
+
+def test_a_module_widened_to_any_dtype_still_serves(kgen, folder):
+    module = folder / "swiglu_bf16.py"
+    module.write_text(module.read_text().replace("--dtype bf16", "--dtype any", 1))
+    kgen("update")
+    assert adopted.write(ADOPTION, CASES, folder).changed == []
+    kgen("check")
+
+
+@pytest.mark.parametrize("name", ["swap.py", "swiglu_bf16.py", "_kgen_swap.py"])
+@pytest.mark.parametrize("command", ["check", "update"])
+def test_an_emptied_file_is_noticed(kgen, folder, name, command):
+    (folder / "swiglu_bf16_precompile.py").unlink()
+    (folder / name).write_text("")
+    assert f"{folder / name} has no kgen header" in kgen(command, 1)
+
+
+def test_a_module_that_the_user_took_over_is_passed_by(kgen, folder):
+    kgen("emit swiglu --no-shim -o app")
+    module = folder / "swiglu_bf16.py"
+    module.write_text(read_stamped(module).body)
+    assert "all current" in kgen("check")
+
+
+def test_a_lost_module_is_restored_with_its_own_flags(kgen, folder):
+    kgen("emit swiglu --batch-invariant --shared -o app")
+    before = texts(folder)
+    (folder / "swiglu_bf16.py").unlink()
+    kgen("update")
+    assert texts(folder) == before
 
 
 def test_cases_in_another_encoding_are_the_users(folder):
