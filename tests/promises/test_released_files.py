@@ -30,6 +30,8 @@ def test_check_finds_it_unedited_and_update_keeps_its_header(stored, tmp_path):
 def test_its_command_emits_the_same_files_and_keeps_their_tuning(stored, tmp_path):
     module = stored.unpack(tmp_path)
     names, header = set(python_files(tmp_path)), header_of(module)
+    if "--shared" in stored.recipe["command"]:  # `emit` never changes a folder's runtime.
+        assert kgen("update", tmp_path).exit_code == 0
     result = kgen(*shlex.split(stored.recipe["command"])[1:], "-o", tmp_path)
     assert result.exit_code == 0, result.output
     assert set(python_files(tmp_path)) == names
