@@ -81,6 +81,7 @@ def planned(name, shapes, **flags):
     """The kernels that a shim would compile."""
     shim, found = shim_of(name), set()
     _engine(shim)["_is_missing"] = lambda kernel, forget: found.add(_identity(*kernel)) or 0
+    _engine(shim)["_has_launchers"] = mock.Mock()
     shim.precompile(shapes, check=True, **flags)
     return found
 

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from unittest import mock
 
 import pytest
 from shim_probes import GENERATED, command, planned, shim_of
@@ -140,7 +141,8 @@ def test_spreadsheet_spellings_give_the_same_kernels(plan, table, content):
         ("suite,m,n,k\na,8,8,8\nTotal,8,8,8", "line 3: a row of totals"),
         ("m,n,k,K\n8,8,8,9", "column k twice"),
         ("8,8,8", "a header that names m and n"),
-        ("m,n,k\n8,8,8".encode("utf-16"), "CSV UTF-8|NUL"),
+        ("m,n,k\n8,8,8".encode("utf-16"), "CSV UTF-8"),
+        ("m,n,k,suite\n8,8,8,café".encode("latin-1"), "is not UTF-8 text"),
         pytest.param("m,n,k\n8,8," + "8" * 200_000, "line 2: field larger", id="huge cell"),
     ],
 )
@@ -148,6 +150,26 @@ def test_a_bad_table_is_refused_with_its_cause(apart, table, content, message):
     outcome = apart(command, "mm_bf16", f"--gpu h100 --cases {table(content)}")
     assert outcome[:2] == (2, "") and re.search(message, outcome.err)
     assert "planning" not in outcome.err
+
+
+def refusal_with_no_call_made(name, shapes, **flags):
+    shim = shim_of(name)._shim
+    shim.calls = mock.Mock(side_effect=AssertionError("calls were made"))
+    with pytest.raises(ValueError) as raised:
+        shim.precompile(shapes, gpu="h100", **flags)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["linear_bf16", "linear_cross_entropy_bf16"])
+def test_the_limit_on_calls_holds_for_all_rows_tables_and_shapes_together(apart, table, name):
+    def ranges(widths):
+        return "m,n,k\n" + "".join(f"{m},{64 * n},64\n" for n in widths for m in (1, 8192))
+
+    whole = table(ranges(range(1, 201)))
+    assert "limit of 100,000" in apart(refusal_with_no_call_made, name, [], cases=whole)
+    parts = [table(ranges(range(n, n + 50)), f"{n}.csv") for n in (1, 51)]
+    shapes = [f"1-8192,{64 * n},64" for n in range(101, 201)]
+    assert "limit of 100,000" in apart(refusal_with_no_call_made, name, shapes, cases=parts)
 
 
 def test_a_missing_table_is_named(apart, tmp_path):

@@ -41,7 +41,8 @@ def test_a_cache_built_in_a_package_serves_another_process(apart, cache, tmp_pat
     assert "kernels: 2/2" in done.stderr and "launchers: 2/2" in done.stderr
     assert "Warning" not in done.stderr
 
-    assert apart(command, module, f"{flags} --check")[:2] == (0, f"{cache}\n")
+    environment["CC"] = "no-such-compiler"
+    assert subprocess.run([*run, "--check"], cwd=tmp_path, env=environment).returncode == 0
     assert apart(command, module, f"{flags} --frozen y --check").code == 1
     assert apart(cache_hits, module, step, driver_folder) == [True, True]
     # Each must ask for the real driver library by its name, and not for the stub by its path.
@@ -59,11 +60,14 @@ def test_check_plans_a_million_rows_from_a_few_thousand_and_compiles_nothing(apa
 
 
 @pytest.mark.slow
-def test_without_a_c_compiler_it_says_what_the_image_needs(apart):
+def test_a_cache_built_without_a_c_compiler_fails_the_check_until_one_mends_it(apart):
     outcome = apart(command, "mul_relu_bf16", SMALL, CC="no-such-compiler")
     assert outcome.code == 0
     assert "needs a C compiler and Python.h" in outcome.err
-    assert apart(command, "mul_relu_bf16", f"{SMALL} --check").code == 0
+    checked = apart(command, "mul_relu_bf16", f"{SMALL} --check")
+    assert checked.code == 1 and "Precompile with a C compiler" in checked.err
+    assert apart(command, "mul_relu_bf16", SMALL).code == 0
+    assert apart(command, "mul_relu_bf16", f"{SMALL} --check", CC="no-such-compiler").code == 0
 
 
 @pytest.mark.parametrize(
@@ -117,17 +121,25 @@ def test_the_function_counts_missing_kernels_and_raises_for_mistakes(apart):
         apart(precompile, "8,8", gpu="h100", layout="NT")
 
 
-def test_check_fails_on_a_cache_without_binaries_and_precompiling_mends_it(apart, cache):
-    arguments = compile_kernels, "mul_relu_bf16", "64,128"
-    assert apart(*arguments, gpu="h100") == 1
-    (binary,) = cache.glob("*/*.cubin")
-    binary.unlink()
-    files = {path: path.read_bytes() for path in cache.glob("*/*")}
-    assert apart(command, "mul_relu_bf16", f"{SMALL} --check").code == 1
-    assert files == {path: path.read_bytes() for path in cache.glob("*/*")}
-    assert apart(*arguments, gpu="h100") == 1
-    assert binary.exists()
-    assert apart(command, "mul_relu_bf16", f"{SMALL} --check").code == 0
+def replace_with_part(path, share):
+    """As a new file, since the process that built a launcher still has it mapped."""
+    data = path.read_bytes()
+    path.unlink()
+    if share is not None:
+        path.write_bytes(data[: int(share * len(data))])
+
+
+@pytest.mark.parametrize("pattern", ["*.cubin", "__grp__*.json", "_[!_]*.json", "cuda_utils*.so"])
+def test_check_fails_on_a_lost_or_cut_file_and_precompiling_mends_it(apart, cache, pattern):
+    assert apart(command, "mul_relu_bf16", SMALL).code == 0
+    (path,) = cache.glob(f"*/{pattern}")
+    for share in (None, 0, 0.9):
+        replace_with_part(path, share)
+        files = {file: file.read_bytes() for file in cache.glob("*/*")}
+        assert apart(command, "mul_relu_bf16", f"{SMALL} --check")[:2] == (1, f"{cache}\n")
+        assert files == {file: file.read_bytes() for file in cache.glob("*/*")}
+        assert apart(command, "mul_relu_bf16", SMALL).code == 0
+        assert apart(command, "mul_relu_bf16", f"{SMALL} --check").code == 0
 
 
 def most_parses_at_once():
