@@ -1,3 +1,3 @@
 """kgen writes standalone, readable Triton modules."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -21,6 +21,7 @@ so that a miss is seen. They go into a header, and the release's `kgen update` w
 In modules.json, `saved` names what a user's repo then did to them, `layers` lists the narrow
 layers to store, and `slow` marks their tests. In adopted.json, `swaps` and `fuses` are parts of the
 report of `swap`, and `shim` names a module whose shim is given the folder's cases.csv.
+`quantises` marks a folder whose model's state dict must load.
 """
 
 import io

@@ -55,3 +55,22 @@ def test_a_shim_reads_its_cases(adopted, updated, tmp_path):
     use = f"--cases {folder / 'cases.csv'} --gpu h100 --check"
     module = folder / f"{adopted.recipe['shim']}.py"
     assert outcomes_of_shims([(module, use)], tmp_path) == ["exit 1, prints the cache"]
+
+
+@pytest.mark.parametrize("is_tied", [True, False], ids=["tied", "with a quantised head"])
+@for_each_adopted(having="quantises")
+def test_the_state_dict_of_its_quantised_model_loads_whole(adopted, updated, tmp_path, is_tied):
+    def swapped(path):
+        values = adopted.recipe["config"] | {"tie_word_embeddings": is_tied}
+        config = transformers.AutoConfig.for_model(**values)
+        model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE, torch.bfloat16)
+        load(path).swap(model)
+        return model
+
+    old, new = swapped(adopted.unpack(tmp_path)), swapped(updated(adopted))
+    stored = old.state_dict()
+    assert ("lm_head.weight_scale" in stored) != is_tied
+    new.load_state_dict(stored)
+    torch.testing.assert_close(new.state_dict(), stored, rtol=0, atol=0)
+    tokens = torch.arange(8, device=DEVICE)[None]
+    torch.testing.assert_close(new(tokens).logits, old(tokens).logits)

@@ -1,14 +1,21 @@
-"""Saving a quantised model as a compressed-tensors checkpoint"""
+"""Saving a quantised model as a compressed-tensors checkpoint
 
+A layer that the format or transformers' loader cannot take is saved wide, with the
+values that it stands for. So the checkpoint always gives this model's results.
+"""
+
+import copy
 import functools
 import inspect
+import re
+import warnings
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kgen.runtime.swap.layers import _is_model
+from kgen.runtime.swap.layers import _is_model, _loaded
 from kgen.runtime.swap.quantised_layer import _QuantisedLayer
 
 # How compressed-tensors describes each kind: its format, type and number of bits.
@@ -19,31 +26,78 @@ _COMPRESSED = {
 }
 
 
-def _scheme(layer: Any) -> tuple | None:
-    """Its kind and its group's size, or None if the format cannot hold it."""
+def _fits_format(layer: Any) -> bool:
+    """It has no Conv1D. Scales of another shape can only come from a state dict."""
     _, scale = layer.stored()
     has_rows = scale.dim() == 2 and len(scale) == layer.out_features
-    if not (has_rows and issubclass(type(layer), nn.Linear)):  # It has no Conv1D.
-        return None
-    groups = scale.shape[1]
-    return layer.kind, None if groups == 1 else layer.in_features // groups
+    return has_rows and isinstance(layer, nn.Linear)
 
 
-def _quantization_config(targets: dict[tuple, list[str]], ignored: list[str]) -> dict:
+def _converters(model: Any) -> list[Any]:
+    """transformers' rules for the tensors that it joins or reshapes as it loads."""
+    mapping = _loaded("transformers.conversion_mapping", "get_model_conversion_mapping")
+    converter = _loaded("transformers.core_model_loading", "WeightConverter")
+    return [step for step in mapping(model) if isinstance(step, converter)]
+
+
+def _can_load_compressed(model: Any) -> bool:
+    patches = _loaded(
+        "transformers.quantizers.base", "MODULES_TO_PATCH_FOR_QUANTIZATION"
+    )
+    for module in model.modules():  # It expects Llama 4's experts in another layout.
+        rule = (patches or {}).get(type(module).__name__, {})
+        if "compressed-tensors" in rule.get("quantization_methods", ()):
+            return False
+    # It takes each weight that it converts for a compressed one.
+    keys = [
+        f"{name}.weight" for name, x in model.named_modules() if hasattr(x, "weight")
+    ]
+    patterns = [each for step in _converters(model) for each in step.source_patterns]
+    return not any(re.search(each, key) for each in patterns for key in keys)
+
+
+def _loadable(model: Any, names: list[str]) -> list[str]:
+    """The layers that transformers can load in compressed form."""
+    if not _can_load_compressed(model):
+        return []
+    # It initialises even what it has loaded, and some families then ask for a weight.
+    with torch.device("meta"):
+        skeleton = type(model)(copy.deepcopy(model.config))
+    layers = {x: name for name, x in skeleton.named_modules() if name in names}
+    weights = {layer: layer._parameters.pop("weight") for layer in layers}
+    while True:
+        try:
+            skeleton.initialize_weights()
+            return list(layers.values())
+        except AttributeError as error:
+            layer: Any = error.obj
+            if layers.pop(layer, None) is None:
+                return []
+            layer.weight = weights[layer]
+
+
+def _quantization_config(model: nn.Module, compressed: dict[str, Any]) -> dict:
     groups: dict[str, dict] = {}
-    for (kind, group_size), names in targets.items():
-        format, number_type, bits = _COMPRESSED[kind]
-        weights = {"type": number_type, "num_bits": bits, "symmetric": True}
-        weights["strategy"] = "group" if group_size else "channel"
-        weights["group_size"] = group_size
-        group = {"targets": names, "format": format, "weights": weights}
-        groups[f"group_{len(groups)}"] = group
+    for name, layer in compressed.items():
+        format, number_type, bits = _COMPRESSED[layer.kind]
+        scales = layer.stored()[1].shape[1]
+        size = None if scales == 1 else layer.in_features // scales
+        weights = {
+            "type": number_type,
+            "num_bits": bits,
+            "symmetric": True,
+            "strategy": "group" if size else "channel",
+            "group_size": size,
+        }
+        group = {"format": format, "weights": weights, "targets": []}
+        groups.setdefault(f"group_{size or 0}", group)["targets"].append(name)
+    linear = [name for name, x in model.named_modules() if isinstance(x, nn.Linear)]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": format,
         "config_groups": groups,
-        "ignore": ignored,
+        "ignore": [name for name in linear if name not in compressed],
     }
 
 
@@ -53,26 +107,24 @@ def _packed_int8(weight: Tensor) -> Tensor:
     return padded.contiguous().view(torch.int32)
 
 
-def _compress(model: nn.Module, state: dict) -> dict | None:
-    """Rewrites the quantised layers in `state`, and returns the config for them."""
-    targets: dict[tuple, list[str]] = {}
-    ignored = []
-    for name, layer in model.named_modules():
-        if not isinstance(layer, _QuantisedLayer):
-            if isinstance(layer, nn.Linear):
-                ignored.append(name)
-        elif (scheme := _scheme(layer)) is None:
+def _compress(model: nn.Module, state: dict) -> dict[str, Any]:
+    """Rewrites the quantised layers in `state`, and returns those that stay so."""
+    layers = {n: x for n, x in model.named_modules() if isinstance(x, _QuantisedLayer)}
+    fitting = [name for name, layer in layers.items() if _fits_format(layer)]
+    compressed = {name: layers[name] for name in _loadable(model, fitting)}
+    for name, layer in layers.items():
+        if name not in compressed:
             for key in layer._buffers:
                 state.pop(f"{name}.{key}", None)
             state[f"{name}.weight"] = layer.widened().cpu()
-            ignored.append(name)
-        else:
-            targets.setdefault(scheme, []).append(name)
-            if layer.kind == "int8" and f"{name}.weight" in state:
-                weight = state.pop(f"{name}.weight").cpu()
-                state[f"{name}.weight_packed"] = _packed_int8(weight)
-                state[f"{name}.weight_shape"] = torch.tensor(weight.shape)
-    return _quantization_config(targets, ignored) if targets else None
+        elif layer.kind == "int8":
+            weight = state.pop(f"{name}.weight").cpu()
+            state[f"{name}.weight_packed"] = _packed_int8(weight)
+            state[f"{name}.weight_shape"] = torch.tensor(weight.shape)
+    if wide := len(layers) - len(compressed):
+        why = "since transformers could not load them compressed"
+        warnings.warn(f"swap: {wide} layers are saved wide, {why}", stacklevel=3)
+    return compressed
 
 
 def _save_compressed(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -83,10 +135,13 @@ def _save_compressed(model: Any, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(save).bind(model, *args, **kwargs)
     state = dict(call.arguments.get("state_dict") or model.state_dict())
     call.arguments["state_dict"] = state
-    if (config := _compress(model, state)) is None:
+    if not (compressed := _compress(model, state)):
         return save(*call.args, **call.kwargs)
+    # No tensor is cut up as in the family's first checkpoints, since the loader would
+    # take the pieces for compressed ones.
+    call.arguments.setdefault("save_original_format", not _converters(model))
     # The config says so only meanwhile, since a wide model may share it.
-    model.config.quantization_config = config
+    model.config.quantization_config = _quantization_config(model, compressed)
     try:
         return save(*call.args, **call.kwargs)
     finally:
