@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -42,7 +43,7 @@ def _has_other_forward(module: Any) -> bool:
     if "forward" not in module.__dict__:
         return False
     forward = module.__dict__["forward"]
-    if getattr(forward, "__self__", None) is not module:
+    if not isinstance(forward, MethodType) or forward.__self__ is not module:
         return True
     function = forward.__func__
     if function is _own_forward(module) or hasattr(function, "stands_for"):
