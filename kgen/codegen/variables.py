@@ -50,6 +50,11 @@ class Variables:
         return [form for form in ("column", "row") if self.spec.bias in (form, "any")]
 
     @property
+    def vector_load(self) -> str:
+        """The Triton function with which a tile's end reads a vector."""
+        return "_load_vector" if self.spec.op.batched else "_load"
+
+    @property
     def operands(self) -> list[str]:
         return self.factors + self.thin + ["down"] * self.spec.lora
 
