@@ -43,3 +43,11 @@ def test_gpu_with_little_shared_memory_gets_a_tile_that_fits(command):
         operands = max(tile.stages - 1, 1) * (tile.m + tile.n) * tile.k * subject.dtype.itemsize
         assert not tile.tma
         assert operands <= L4["shared"], tile
+
+
+def test_a_near_tie_with_the_tile_of_320_by_128_goes_to_a_persistent_one():
+    """On this shape the two are a tenth apart on an H100, and alike to a count of their work."""
+    subject = Subject(LINEAR)
+    with pretending(subject.module, **H100), planned_tiles(subject.module) as (_, chosen):
+        call_on_empty_tensors(subject, 24576, 1536, 6144)
+    assert [(tile.m, tile.n, tile.persistent) for tile in chosen] == [(128, 256, True)]
