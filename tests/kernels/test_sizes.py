@@ -72,6 +72,15 @@ def test_empty_sum_leaves_the_bias(command):
     subject.check(**subject.inputs(k=0), **({"beta": -2, "alpha": 3} if subject.op.scaled else {}))
 
 
+@pytest.mark.parametrize("alpha", [torch.inf, -torch.inf, torch.nan])
+@pytest.mark.parametrize("command", [ROW, FULL, FP32, BADDBMM])
+def test_empty_sum_leaves_the_bias_whatever_alpha_is(command, alpha):
+    subject = Subject(command)
+    inputs = subject.inputs(k=0)
+    result = subject(**inputs, beta=2, alpha=alpha)
+    assert torch.equal(result, 2 * inputs["input"].expand_as(result))
+
+
 def test_empty_sum_with_beta_zero_is_zero():
     subject = Subject(ROW)
     inputs = subject.inputs(k=0)
