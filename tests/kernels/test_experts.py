@@ -149,7 +149,7 @@ def test_a_second_derivative_is_refused():
     inputs = expert_inputs(**SMALL)
     out = function_of(PLAIN)(**inputs | {"input": inputs["input"].requires_grad_()})
     (grad,) = torch.autograd.grad(out.sum(), inputs["input"], create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
+    with pytest.raises(NotImplementedError, match="^experts has no second derivative.*undo"):
         grad.sum().backward()
 
 

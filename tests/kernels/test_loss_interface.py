@@ -154,7 +154,7 @@ def test_a_second_derivative_is_refused(name, rows):
     inputs = loss_inputs(**SMALL)
     loss = loss_of()(**inputs | {name: inputs[name].requires_grad_()}, max_scratch=rows * 256)
     (grad,) = torch.autograd.grad(loss, inputs[name], create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
+    with pytest.raises(NotImplementedError, match=f"^{LOSS} has no second derivative.*undo"):
         grad.float().square().sum().backward()
 
 

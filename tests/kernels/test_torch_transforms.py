@@ -67,6 +67,30 @@ def test_right_or_an_error(command, transform):
         assert_within_bound(actual, torchs, exact)
 
 
+def hessian(function, x):
+    return torch.func.hessian(loss(function))(x)
+
+
+@pytest.mark.parametrize(
+    "transform, lacking",
+    [
+        (create_graph, "second"),
+        (grad_of_grad, "second"),
+        (hessian, "forward-mode"),
+        (dual, "forward-mode"),
+    ],
+)
+@pytest.mark.parametrize("command", [LINEAR_GELU, CAPPED, SWIGLU, MUL_RELU])
+def test_a_lacking_derivative_names_the_function_and_the_cure(command, transform, lacking):
+    subject = Subject(command)
+    inputs, name = subject.inputs(2, 4, 4), subject.op.operands[0]
+    with pytest.raises(NotImplementedError) as refusal:
+        transform(lambda x: subject(**inputs | {name: x}), inputs[name])
+    message = str(refusal.value)
+    assert message.startswith(f"{subject.spec.function} has no {lacking} derivative. ")
+    assert "torch's own ops" in message and "report.undo()" in message
+
+
 @pytest.mark.parametrize("command", [ROW, LINEAR_GELU, CAPPED, SWIGLU, MUL_RELU])
 def test_backward_through_vmap(command):
     subject = Subject(command)
