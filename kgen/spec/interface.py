@@ -1,6 +1,7 @@
 """A module's public function, as its code, its docstring and the command line describe it."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from kgen.spec.variant import BIAS_SHAPES, DTYPES, Spec
 
@@ -110,6 +111,11 @@ def summary(spec: Spec) -> str:
 def dtype_names(spec: Spec) -> str:
     *others, last = (DTYPES[dtype] for dtype in spec.dtypes)
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def name_with(spec: Spec, **changes: Any) -> str:
+    """The module's name, were it emitted with other flags."""
+    return replace(spec, **changes).name
 
 
 def exports_backward(spec: Spec) -> bool:

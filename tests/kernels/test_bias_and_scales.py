@@ -110,7 +110,7 @@ def test_bias_is_added_before_the_one_rounding():
     "command, own, other",
     [(ROW, "row", "column"), (COLUMN, "column", "full"), (FULL, "full", "row")],
 )
-def test_other_bias_form_warns_once_with_its_flag(command, own, other):
+def test_other_bias_form_warns_its_caller_once(command, own, other):
     subject = Subject(command)
     fresh = import_file(subject.module.__file__, f"unwarned_{own}")
     with warnings.catch_warnings(record=True) as caught, launches(fresh, run=False):
@@ -120,7 +120,8 @@ def test_other_bias_form_warns_once_with_its_flag(command, own, other):
         for m in (M, M, M + 2):
             fresh.addmm(**subject.inputs(m, bias=other))
     assert len(caught) == 1
-    assert f"--bias {other}" in str(caught[0].message)
+    assert "--bias any" in str(caught[0].message)
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.filterwarnings("error:.*--bias")

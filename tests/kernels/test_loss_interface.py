@@ -41,7 +41,7 @@ def ordered():
     "name, change, error, message",
     [
         ("input", lambda x: x[:, 1:], RuntimeError, r"\(\.\.\., K\) and \(N, K\).*\(24, 15\)"),
-        ("input", lambda x: x.half(), RuntimeError, "input must be .*--dtype fp16"),
+        ("input", lambda x: x.half(), RuntimeError, "input must be .*--dtype any"),
         ("input", lambda x: None, TypeError, "input must be a dense Tensor"),
         ("linear_weight", lambda x: x[:0], RuntimeError, "N > 0"),
         ("linear_weight", lambda x: x[None], RuntimeError, r"\(N, K\)"),

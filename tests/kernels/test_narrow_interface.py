@@ -47,7 +47,7 @@ def assert_same(found, wanted):
         ("int8", "weight", torch.Tensor.bfloat16, RuntimeError, "weight must be torch.int8"),
         ("int4", "weight", lambda x: x.view(torch.uint8), RuntimeError, r"\(N, K / 8\)"),
         ("int4", "input", lambda x: x[:, 8:], RuntimeError, r"\(N, K / 8\), got \(6, 248\)"),
-        ("int4", "input", torch.Tensor.half, RuntimeError, "--weights int4 --dtype fp16"),
+        ("int4", "input", torch.Tensor.half, RuntimeError, "--weights int4 --dtype any"),
     ],
 )
 def test_a_bad_call_is_refused_before_any_launch(kind, name, change, error, message):
