@@ -150,7 +150,7 @@ def test_full_graph_trains(on_cpu, command):
         (ROW, lambda given: {"out": randn(M, N + 1)}, "out"),
         (ROW, lambda given: {"out": randn(M, N, requires_grad=True)}, "out"),
         (LINEAR_GELU, lambda given: {"weight": randn(K), "bias": None}, "weight"),
-        (LINEAR_GELU, lambda given: {"bias": given["bias"].float()}, "bias"),
+        (LINEAR_GELU, lambda given: {"bias": given["bias"].half()}, "bias"),
         *slow(
             (SWIGLU, lambda given: {"up_weight": randn(1, K)}, "up_weight"),
             (GATE, lambda given: {"scale": randn(M, N)}, "scale"),

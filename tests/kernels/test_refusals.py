@@ -65,7 +65,7 @@ def test_bias_is_checked_even_if_beta_is_zero():
     [
         (MM, "mat2", torch.float16),
         (MM, "out", torch.float32),
-        (ROW, "input", torch.float32),
+        (ROW, "input", torch.float16),
         (ROW, "mat1", torch.int16),
         (BADDBMM, "batch2", torch.float16),
         (LINEAR, "bias", torch.float16),

@@ -126,6 +126,14 @@ def test_a_routed_shape_keeps_torchs_semantics(tmp_path, op, batch):
         assert len(paths.products_among(launched)) == 1
 
 
+def test_a_routed_shape_takes_a_float32_bias(tmp_path):
+    module = routed(tmp_path, "addmm")
+    a, b, bias = whole_numbers(32, 32), whole_numbers(32, 32), whole_numbers(32)
+    for beta in (0, 1):
+        found = module.addmm(bias.float(), a, b, beta=beta)
+        assert torch.equal(found, torch.addmm(bias, a, b, beta=beta))
+
+
 def test_a_routed_linear_takes_a_bias_or_none_under_autocast(tmp_path):
     module = routed(tmp_path, "linear --no-backward")
     x, weight, bias = (whole_numbers(*shape).float() for shape in ((2, 16, 32), (32, 32), (32,)))
