@@ -129,9 +129,10 @@ def test_a_routed_shape_keeps_torchs_semantics(tmp_path, op, batch):
 def test_a_routed_shape_takes_a_float32_bias(tmp_path):
     module = routed(tmp_path, "addmm")
     a, b, bias = whole_numbers(32, 32), whole_numbers(32, 32), whole_numbers(32)
-    for beta in (0, 1):
-        found = module.addmm(bias.float(), a, b, beta=beta)
-        assert torch.equal(found, torch.addmm(bias, a, b, beta=beta))
+    with paths.launches(module, run=False) as launched:
+        assert torch.equal(module.addmm(bias.float(), a, b, beta=0), a @ b) and not launched
+        module.addmm(bias.float(), a, b)  # torch would refuse it.
+        assert len(paths.products_among(launched)) == 1
 
 
 def test_a_routed_linear_takes_a_bias_or_none_under_autocast(tmp_path):
