@@ -1,6 +1,8 @@
 """A narrow layer reads each kind of checkpoint as it is meant, and refuses every other."""
 
 import copy
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -141,6 +143,76 @@ def test_another_kind_is_refused_even_if_not_strict_and_nothing_changes(kind, ch
     with pytest.raises(RuntimeError, match=f"proj: .*{reason}"):
         model.load_state_dict(checkpoint, strict=False)
     assert_same_bits(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("key", ["activation_scale", "input_scale_ub", "k_scale"])
+def test_a_scale_for_activations_or_for_the_cache_is_not_needed(key):
+    checkpoint, exact = stored("fp8", "block", torch.float32)
+    (layer := empty("fp8")).load_state_dict(checkpoint | {key: torch.tensor(0.3)})
+    assert_computes(layer, exact, checkpoint["bias"])
+
+
+def transformed(*locations):
+    """What compressed-tensors puts in config.json."""
+    transform = pytest.importorskip("compressed_tensors.transform")
+    places = [transform.TransformArgs(targets=["Linear"], location=x) for x in locations]
+    scheme = transform.TransformScheme(type="hadamard", apply=places)
+    config = transform.TransformConfig(config_groups={"v": scheme}).model_dump(mode="json")
+    return {"quantization_config": {"transform_config": config}}
+
+
+@EACH_FORMAT
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_a_config_with_rotations_at_run_time_is_refused(kind, side):
+    config = transformed(f"weight_{side}", side)
+    for form in (config, config["quantization_config"], SimpleNamespace(to_dict=lambda: config)):
+        with pytest.raises(RuntimeError, match=f"transform_config rotates each {side}"):
+            empty(kind, config=form)
+
+
+def test_rotations_that_lie_in_the_weights_alone_load():
+    checkpoint, exact = stored("int4")
+    layer = empty("int4", config=transformed("weight_input", "weight_output"))
+    layer.load_state_dict(checkpoint)
+    assert_computes(layer, exact, checkpoint["bias"])
+
+
+def test_a_config_is_no_path():
+    with pytest.raises(TypeError, match="config must be what config.json holds"):
+        empty("int4", config="config.json")
+
+
+def test_a_rotation_that_one_layer_holds_keeps_the_next_from_loading():
+    model = nn.ModuleList([empty("int4"), empty("int4")])
+    before = copy.deepcopy(model.state_dict())
+    checkpoint = {f"{i}.{key}": x for i in "01" for key, x in stored("int4")[0].items()}
+    with pytest.raises(RuntimeError, match="v_input.weight.*may share that rotation"):
+        model.load_state_dict(checkpoint | {"0.v_input.weight": torch.eye(K)}, strict=False)
+    assert_same_bits(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("key", ["weight_scale", "weight_scale_inv"])
+@pytest.mark.parametrize("n, k, size", [(192, 192, 96), (288, 180, 96), (160, 160, 80)])
+def test_a_scale_that_fits_other_blocks_too_needs_the_config(n, k, size, key):
+    weight, scale, exact = narrow_weight("fp8", "block", n, k)
+    make = partial(layer_of(module_of("fp8")), k, n, False, DEVICE)
+    with pytest.raises(RuntimeError, match=f"fits blocks of {size} as well as of 128"):
+        make().load_state_dict({"weight": weight, key: scale})
+    layer = make(config={"weight_block_size": [128, 128]})
+    layer.load_state_dict({"weight": weight, key: scale})
+    assert_right(lambda input, **_: layer(input), randn(3, k), None, None, exact)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"quantization_config": {"weight_block_size": [96, 128]}},
+        {"config_groups": {"group_0": {"weights": {"block_structure": [96, 96]}}}},
+    ],
+)
+def test_a_config_with_other_blocks_is_refused(config):
+    with pytest.raises(RuntimeError, match=r"only blocks of \[128, 128\], and the config has \[96"):
+        empty("fp8", config=config)
 
 
 def test_a_checkpoint_may_come_in_shards():
