@@ -71,6 +71,11 @@ class Variables:
         return ["low", "up"] * self.spec.lora
 
     @property
+    def scales_late(self) -> bool:
+        """It has an adapter in float16, where the thin product times `scaling` could overflow."""
+        return self.spec.lora and "fp16" in self.spec.dtypes
+
+    @property
     def frozen(self) -> bool:
         """No product of the module gives b a gradient."""
         return bool(self.spec.weights) and not self.spec.lora

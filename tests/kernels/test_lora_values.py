@@ -77,6 +77,52 @@ def test_the_other_dtypes(dtype, dropout):
     assert_right(function_of(ANY_DTYPE), inputs)
 
 
+@DROPOUT
+@pytest.mark.parametrize(
+    "a, b, scaling",
+    [(1600, 1e-3, 16), (1e-3, 6400, 16), *slow((100, 1e-3, -1000), (1e-3, 1e-3, 1e5))],
+    ids=str,
+)
+def test_float16_is_finite_where_the_scaling_would_overflow_either_matrix(a, b, scaling, dropout):
+    inputs = lora_inputs(dtype=FP16, dropout=dropout)
+    inputs["lora_a"] *= a
+    inputs["lora_b"] *= b
+    found, wanted = (f(**inputs, scaling=scaling) for f in (function_of(ANY_DTYPE), by_torch))
+    exact = by_torch(**{name: x.double() for name, x in inputs.items()}, scaling=scaling)
+    assert wanted.isfinite().all()
+    assert_within_bound(found, wanted, exact)
+
+
+@DROPOUT
+def test_float16_gradients_where_the_scaled_thin_product_would_overflow(dropout):
+    def small_gradient(function):
+        return lambda **given: function(**given) / 1024
+
+    inputs = lora_inputs(dtype=FP16, dropout=dropout)
+    inputs["lora_a"] *= 1600
+    inputs["lora_b"] /= 100
+    ours = small_gradient(function_of(ANY_DTYPE))
+    found = assert_right(ours, inputs, then=lambda y: y / 1024, scaling=16)
+    assert all(x.isfinite().all() for x in found.values())
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_in_float16_a_value_of_lora_b_that_is_not_finite_spoils_only_its_column(value):
+    inputs = lora_inputs(dtype=FP16)
+    inputs["lora_b"][3, 5] = value
+    assert_result_right(function_of(ANY_DTYPE), inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", [in_registers, in_memory])
+def test_float16_on_a_narrow_weight_is_scaled_once(path):
+    command = "linear --weights int8 --lora --dtype any"
+    inputs = lora_inputs(12, 72, 128, dtype=FP16)
+    function, exact = on_narrow(function_of(command), "int8", inputs)
+    with path(load(command), first=False):
+        assert_result_right(function, inputs, exact)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["planes", "planes split"])
 def test_float32_as_planes(path):
