@@ -18,10 +18,11 @@ def parameters(spec: Spec) -> list[Parameter]:
     op = spec.op
     found = [Parameter(name, "Tensor", shape=_shape(axes)) for name, axes in op.tensors]
     if op.own_kind:
-        found += [
-            Parameter(*each[:3], each.axes and _shape(each.axes), True) for each in op.options
-        ]
-        return found + _input_parameters(spec)
+        inputs = _input_parameters(spec)
+        taken = {spec.function, *(each.name for each in inputs)}
+        options = [each for each in op.options if not (each.yields and each.name in taken)]
+        found += [Parameter(*each[:3], each.axes and _shape(each.axes), True) for each in options]
+        return found + inputs
     if spec.weights:
         found[1] = found[1]._replace(shape=spec.weights.shape)
         found.append(Parameter("scale", "Tensor", shape=spec.weights.scales))
@@ -43,6 +44,12 @@ def parameters(spec: Spec) -> list[Parameter]:
     if op.product and not op.weighted:
         found.append(Parameter("out", "Tensor | None", "None", keyword_only=True))
     return found
+
+
+def takes(spec: Spec, option: str) -> bool:
+    """Whether the function has this option of its op's, and not an input of that name."""
+    names = [each.name for each in parameters(spec) if each.default]
+    return option in names
 
 
 def signature(spec: Spec) -> str:

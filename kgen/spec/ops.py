@@ -18,6 +18,8 @@ class Option(NamedTuple):
     annotation: str
     default: str | None = None
     axes: str | None = None  # Of a tensor.
+    # A released kgen let --name and --input have this name, so a module that does goes without.
+    yields: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,9 +130,11 @@ OPS = {
             own_kind="loss",
             options=(
                 Option("linear_bias", "Tensor | None", "None", "N"),
+                Option("weight", "Tensor | None", "None", "N", yields=True),
                 Option("reduction", "str", '"mean"'),
-                Option("ignore_index", "int", "-100"),
+                Option("ignore_index", "int | None", "-100"),
                 Option("label_smoothing", "float", "0.0"),
+                Option("options", "object", "None", yields=True),
                 Option("max_scratch", "int", "2**30"),
             ),
             flags=("--epilogue", "--input"),

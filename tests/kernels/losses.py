@@ -35,10 +35,11 @@ def by_torch(input, linear_weight, target, linear_bias=None, **options):
     return _from_logits(F.linear(input, linear_weight, linear_bias), target, **options)
 
 
-def _from_logits(logits, target, cap=None, t=1, max_scratch=None, **options):
+def _from_logits(logits, target, cap=None, t=1, max_scratch=None, weight=None, **options):
     logits = (logits if logits.dtype == torch.float64 else logits.float()) / t
     logits = logits if cap is None else cap * torch.tanh(logits / cap)
-    loss = F.cross_entropy(logits.flatten(0, -2), target.flatten(), **options)
+    weight = None if weight is None else weight.to(logits.dtype)
+    loss = F.cross_entropy(logits.flatten(0, -2), target.flatten(), weight, **options)
     return loss.view(target.shape) if options.get("reduction") == "none" else loss
 
 

@@ -44,7 +44,7 @@ def ordered():
         ("input", lambda x: x.half(), RuntimeError, "input must be .*--dtype any"),
         ("input", lambda x: None, TypeError, "input must be a dense Tensor"),
         ("linear_weight", lambda x: x[:0], RuntimeError, "N > 0"),
-        ("linear_weight", lambda x: x[None], RuntimeError, r"\(N, K\)"),
+        ("linear_weight", lambda x: x[0], RuntimeError, r"\(N, K\)"),
         (
             "linear_weight",
             lambda x: x.float(),
@@ -53,7 +53,12 @@ def ordered():
         ),
         ("linear_bias", lambda x: x[1:], RuntimeError, r"linear_bias must be \(70,\), got \(69,\)"),
         ("target", lambda x: x[:, None], RuntimeError, r"target must be \(24,\), got \(24, 1\)"),
-        ("target", lambda x: x.float(), RuntimeError, "target must be torch.int64"),
+        ("target", lambda x: x.int(), RuntimeError, "target must be torch.int64"),
+        ("target", lambda x: x.float(), RuntimeError, r"probabilities, target must be \(24, 70\)"),
+        ("weight", lambda _: randn(69), RuntimeError, r": weight must be \(70,\), got \(69,\)"),
+        ("weight", lambda _: randn(70).requires_grad_(), RuntimeError, "weight gets no gradient"),
+        ("weight", lambda _: [1.0] * 70, TypeError, "weight must be a dense Tensor"),
+        ("options", lambda _: {}, ValueError, "options must be None or torch's"),
         ("target", lambda x: x.to("meta"), RuntimeError, "target must be on"),
         ("target", lambda x: x.tolist(), TypeError, "target must be a dense Tensor"),
         ("reduction", lambda _: "avg", ValueError, "reduction must be mean, sum or none"),
@@ -84,15 +89,21 @@ def test_what_is_not_built_is_refused(kgen, flags, message):
 
 
 @pytest.mark.slow
-def test_a_scalar_may_have_a_name_that_the_module_uses():
-    command = (
-        f'{LOSS} --name f --epilogue "x / window + rows" --input window:scalar --input rows:scalar'
-    )
+@pytest.mark.parametrize("first, second", [("window", "rows"), ("weight", "options")])
+def test_a_scalar_may_have_a_name_that_the_module_or_torch_uses(first, second):
+    inputs = f"--input {first}:scalar --input {second}:scalar"
+    command = f'{LOSS} --name f --epilogue "x / {first} + {second}" {inputs}'
 
     def loss(t, **arguments):
-        return loss_of(command)(**arguments, window=t, rows=0)
+        return loss_of(command)(**arguments, **{first: t, second: 0})
 
     assert_right(loss, loss_inputs(**SMALL), t=2.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["weight", "options"])
+def test_the_function_may_have_the_name_of_one_of_torchs_arguments(name):
+    assert_right(loss_of(f"{LOSS} --name {name}"), loss_inputs(**SMALL))
 
 
 @pytest.mark.parametrize(

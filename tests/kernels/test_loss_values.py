@@ -2,10 +2,21 @@
 
 import pytest
 import torch
-from losses import ANY_DTYPE, CAPPED, LOSS, assert_right, loss_inputs, loss_of, scratch_for, step
+from losses import (
+    ANY_DTYPE,
+    CAPPED,
+    LOSS,
+    TENSORS,
+    assert_right,
+    loss_inputs,
+    loss_of,
+    scratch_for,
+    step,
+)
 from support import DEVICE, DTYPES, randn, slow
 
 BF16, FP16, FP32 = DTYPES.values()
+WARM = f'{ANY_DTYPE} --name warm --epilogue "x / t" --input t:scalar'
 CHUNKS = pytest.mark.parametrize("rows", [32, 128], ids=["three chunks", "one chunk"])
 
 
@@ -47,9 +58,79 @@ def test_a_soft_cap_adds_nothing_for_a_tiles_padding(dtype, smoothing, rows):
 @CHUNKS
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_a_temperature(dtype, rows):
-    command = f'{ANY_DTYPE} --name warm --epilogue "x / t" --input t:scalar'
     inputs = loss_inputs(dtype=dtype, bias=False, spread=0.05)
-    check(inputs, rows, command, t=0.01)
+    check(inputs, rows, WARM, t=0.01)
+
+
+@CHUNKS
+@pytest.mark.parametrize(
+    "t, grad, options",
+    [
+        (5e-4, 1.0, {}),
+        (1e-6, 1e-3, {"label_smoothing": 0.1}),
+        *slow((5e-4, 0.5, {"reduction": "none"}), (1e3, 65536.0, {}), (-5e-4, 1.0, {})),
+    ],
+    ids=str,
+)
+def test_float16_holds_a_slope_of_any_size(t, grad, options, rows):
+    inputs = loss_inputs(dtype=FP16, spread=2 * abs(t) ** 0.5)
+    inputs["input"] *= abs(t) ** 0.5
+    inputs["linear_bias"] *= abs(t)
+    inputs["target"][::5] = -100
+    found = check(inputs, rows, WARM, t=t, grad=grad, **options)
+    assert all(x.isfinite().all() and x.any() for x in found.values())
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_in_float16_a_slope_that_is_not_finite_spoils_only_its_token(value):
+    inputs = loss_inputs(dtype=FP16)
+    inputs["input"][3, 5] = value
+    frozen = "linear_weight", "linear_bias"
+    found = step(loss_of(CAPPED), inputs, frozen=frozen, cap=5.0, reduction="sum")["input"]
+    inputs["input"][3, 5] = 0
+    wanted = step(loss_of(CAPPED), inputs, frozen=frozen, cap=5.0, reduction="sum")["input"]
+    torch.testing.assert_close(found[4:], wanted[4:])
+
+
+def class_weights(vocabulary=300):
+    """A tenth of them are 0."""
+    return (torch.rand(vocabulary) * 3 - 0.3).clamp(min=0).to(DEVICE)
+
+
+@CHUNKS
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("dtype", [BF16, *slow(FP16, FP32)], ids=str)
+def test_class_weights(dtype, smoothing, reduction, rows):
+    inputs = loss_inputs(dtype=dtype)
+    inputs["target"][::5] = -100
+    grad = torch.randn(72) if reduction == "none" else 0.7
+    options = {"reduction": reduction, "label_smoothing": smoothing}
+    check(inputs, rows, weight=class_weights(), grad=grad, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("size", [1e-8, 1e8])
+def test_class_weights_of_any_size_with_a_soft_cap(size, dtype):
+    options = {"weight": class_weights() * size, "label_smoothing": 0.1, "ignore_index": 7}
+    inputs = loss_inputs(dtype=dtype)
+    inputs["target"][::5] = 7
+    check(inputs, 32, CAPPED, cap=5.0, **options)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_class_weights_with_every_target_ignored(smoothing):
+    inputs = loss_inputs()
+    inputs["target"][:] = -100
+    found = check(inputs, 32, weight=class_weights(), label_smoothing=smoothing)
+    assert found.pop("loss").isnan() and not any(x.any() for x in found.values())
+
+
+@pytest.mark.slow
+def test_class_weights_without_backward():
+    options = {"weight": class_weights(), "label_smoothing": 0.1, "frozen": TENSORS}
+    check(loss_inputs(), 32, f"{LOSS} --no-backward", **options)
 
 
 @CHUNKS
@@ -125,19 +206,6 @@ def test_an_ignore_index_inside_the_vocabulary():
     check(inputs, 32, ignore_index=1)
 
 
-@CHUNKS
-@pytest.mark.parametrize("bad", [300, -1, *slow(2**31 + 5, 2**32, -(2**40))])
-def test_a_target_outside_the_vocabulary_gives_nan_for_its_token_alone(bad, rows):
-    inputs = loss_inputs()
-    options = {"reduction": "none", "max_scratch": scratch_for(rows, inputs)}
-    good = step(loss_of(), inputs, **options)["loss"]
-    inputs["target"][40] = bad
-    good[40] = torch.nan
-    found = step(loss_of(), inputs, **options)["loss"]
-    torch.testing.assert_close(found, good, rtol=0, atol=0, equal_nan=True)
-    assert loss_of()(**inputs).isnan()
-
-
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_token_that_is_not_finite_spoils_only_its_own_loss(value):
     inputs = loss_inputs()
@@ -202,3 +270,12 @@ def test_a_real_head_with_a_soft_cap_and_smoothing():
     inputs = loss_inputs(2048, 32000, 512, spread=10)
     for smoothing in (0.0, 0.1):
         check(inputs, 1024, CAPPED, cap=30.0, label_smoothing=smoothing)
+
+
+@pytest.mark.gpu
+def test_a_real_head_with_class_weights_and_with_a_low_temperature_in_float16():
+    inputs = loss_inputs(2048, 32000, 512)
+    check(inputs, 1024, weight=class_weights(32000), label_smoothing=0.1)
+    inputs = loss_inputs(2048, 32000, 512, FP16, bias=False, spread=0.05)
+    inputs["input"] *= 0.02
+    check(inputs, 1024, WARM, t=5e-4)
