@@ -1,7 +1,7 @@
 """Runs shims and modules with no GPU, and sees which kernels they ask for.
 
-This is the only file of these tests that knows private names. It imports Triton late, since
-the kernel tests must set TRITON_INTERPRET first.
+Only this file and tile_probes.py know private names. They import Triton late, since the kernel
+tests must set TRITON_INTERPRET first.
 
 A `name` is a module's in generated/, or the absolute path of another without its `.py`.
 """
@@ -96,23 +96,6 @@ def launched(name, program, gpu="h100"):
     with _never_launching(name, gpu) as module, mock.patch("triton.compiler.compile", note):
         program(module)
     return found
-
-
-def compile_every_tile(name, share, transposed):
-    """Compiles a third of a linear module's tiles for the H100, and returns how many."""
-    import torch
-
-    x = torch.empty(1024, 1024, dtype=torch.bfloat16)
-    with _never_launching(name, "h100") as module:
-        tiles, call = module._TILES[share::3], getattr(module, name.removesuffix("_bf16"))
-        if "lora" in name:  # Its product with the adapter alone.
-            low, up = x[:, :16].contiguous(), x[:16].T if transposed else x[:, :16].contiguous()
-            call = lambda a, b, bias: module._run(a, b, low, up, None, bias, 1.0, None)  # noqa: E731
-        for tile in tiles:
-            module._machine.plans.clear()
-            module._choose = lambda problem, tile=tile: module._Schedule(*problem.fitted([tile]))
-            call(x, x.T if transposed else x, x[0])
-    return len(tiles)
 
 
 def cache_hits(name, program, libcuda_path, gpu="h100"):

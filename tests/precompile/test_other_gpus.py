@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from shim_probes import compile_every_narrow_tile, compile_every_tile, compile_kernels
+from shim_probes import compile_every_narrow_tile, compile_kernels
 
 # For each architecture: a card, its shared memory, and its tensor cores' instruction.
 TARGETS = {
@@ -55,35 +55,6 @@ def spilled_bytes(kernel, arch):
     return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-def is_serialised(kernel):
-    """Whether ptxas runs its wgmma one at a time. Triton hides that warning."""
-    import triton
-
-    ptx, cubin = kernel.with_suffix(".ptx"), kernel.with_suffix(".again")
-    command = [triton.knobs.nvidia.ptxas.path, "--gpu-name=sm_90a", "-v", ptx, "-o", cubin]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return "are serialized" in log
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("share", range(3))
-@pytest.mark.parametrize(
-    "name, transposed",
-    [
-        ("linear_gelu_tanh_bf16", 0),
-        ("linear_bf16", 1),
-        ("linear_lora_bf16", 0),
-        ("linear_lora_bf16", 1),
-    ],
-)
-def test_no_tile_spills_or_is_serialised_on_hopper(apart, cache, name, transposed, share):
-    tiles = apart(compile_every_tile, name, share, transposed)
-    kernels = products(cache, "sm_90")
-    assert len(kernels) == tiles
-    assert [spilled_bytes(kernel, "sm_90") for kernel in kernels] == [0] * tiles
-    assert not any(map(is_serialised, kernels))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", TARGETS)
 def test_bf16_fits_uses_tensor_cores_and_does_not_spill(apart, cache, arch):
@@ -116,7 +87,6 @@ def test_the_loss_groups_and_adapters_fit_and_use_tensor_cores(apart, cache, nam
     assert "lora" in name or {x.stem for x in kernels} & {"_logits_kernel", "_grouped_kernel"}
     for kernel in kernels:
         assert instruction in assembly(kernel, arch)
-        assert arch != "sm_90" or not is_serialised(kernel), kernel
     assert [spilled_bytes(kernel, arch) for kernel in kernels] == [0] * len(kernels)
 
 
@@ -130,5 +100,4 @@ def test_every_tile_of_a_narrow_weight_fits_and_uses_tensor_cores(apart, cache, 
     assert len(kernels) == tiles and any(cache.glob("*/_widen_kernel.json"))
     for kernel in kernels:
         assert instruction in assembly(kernel, arch)
-        assert arch != "sm_90" or not is_serialised(kernel), kernel
     assert [spilled_bytes(kernel, arch) for kernel in kernels] == [0] * tiles

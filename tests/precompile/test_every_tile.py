@@ -1,0 +1,176 @@
+"""On Hopper, each tile that a planner can choose fits, and ptxas does not serialise its wgmma.
+
+Whether ptxas does depends on Triton's version, so run this on the oldest one too.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+from tile_probes import compile_every_tile
+
+from kgen.codegen.render import render_module
+from kgen.spec.flags import parse_command
+from kgen.spec.ops import OPS
+
+S, RANK, SHARED_BYTES = 1024, 16, 232448
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def new(*shape, dtype=BF16, trains=False):
+    return torch.zeros(shape, dtype=dtype, requires_grad=trains)
+
+
+def trained(*shape, dtype=BF16):
+    return new(*shape, dtype=dtype, trains=True)
+
+
+def train(result):
+    result.backward(torch.zeros_like(result))
+
+
+def addmm(module, bias, dtype=BF16):
+    module.addmm(new(*bias, dtype=dtype), new(S, S, dtype=dtype), new(S, S, dtype=dtype).T)
+
+
+def addmm_in_training(module, dtype=BF16):
+    """With its gradients, it has the layouts NT, NN and TN."""
+    a, b = trained(S, S, dtype=dtype), trained(S, S, dtype=dtype)
+    train(module.addmm(new(S, 1, dtype=dtype), a, b.T))
+
+
+def baddbmm(module):
+    module.baddbmm(new(S), new(2, S, S), new(2, S, S))
+
+
+def bmm(module):
+    module.bmm(new(2, S, S, dtype=FP16), new(2, S, S, dtype=FP16).mT)
+
+
+def mm_into_float32(module):
+    module.mm(new(S, S), new(S, S), FP32)
+
+
+def linear(module):
+    module.linear(new(S, S), new(S, S).T, new(S))
+
+
+def gelu(module, trains):
+    module.linear_gelu_tanh(new(S, S, trains=trains), new(S, S), new(S))
+
+
+def capped(module):
+    module.capped(trained(S, S), new(S, S), new(S), cap=30.0, skip=new(S, S))
+
+
+def swiglu(module):
+    module.swiglu(new(S, S), new(S, S), new(S, S))
+
+
+def narrow(module):
+    adapter = [new(RANK, S), new(S, RANK)] if "lora" in module.__all__[1] else []
+    function = getattr(module, module.__all__[-2])
+    function(new(256, S), *module.quantize(new(S, S)), *adapter)
+
+
+def lora(module):
+    train(module.linear_lora(trained(S, S), new(S, S), trained(RANK, S), trained(S, RANK), new(S)))
+
+
+def loss(module):
+    """Two chunks, so that the head's gradient is both stored and added to."""
+    tensors = trained(2 * S, S), trained(S, S), torch.zeros(2 * S, dtype=torch.int64)
+    train(module.linear_cross_entropy(*tensors, max_scratch=2 * S * S))
+
+
+def logits(module, dtype, trains, **options):
+    """Only the head trains, in one chunk, so the forward pass has no product but the logits."""
+    tensors = new(S, S, dtype=dtype), new(S, S, dtype=dtype, trains=trains)
+    getattr(module, module.__all__[-1])(*tensors, torch.zeros(S, dtype=torch.int64), **options)
+
+
+def grouped_mm(module, dtype=BF16):
+    tensors = trained(S, S, dtype=dtype), trained(4, S, S, dtype=dtype)
+    train(module.grouped_mm(*tensors, offs=torch.zeros(4, dtype=torch.int32)))
+
+
+def experts(module):
+    weights, index = (trained(4, 2 * S, S), trained(4, S, S)), torch.zeros(S, 2, dtype=torch.int64)
+    train(module.experts(trained(S, S), *weights, index, trained(S, 2)))
+
+
+class Case(NamedTuple):
+    command: str
+    program: object
+    # A slice has no epilogue, so only a case with a K loop or a layout of its own compiles those.
+    slices: bool = False
+    tf32: bool = False
+    may_spill: bool = False
+
+
+CAPPED = '--name capped --epilogue "cap * tanh(x / cap){}" --input cap:scalar'
+SMOOTHED = {"label_smoothing": 0.1, "weight": torch.ones(S)}
+CASES = {
+    "addmm in training": Case("addmm --bias row", addmm_in_training, slices=True),
+    "addmm, column": Case("addmm --bias column", partial(addmm, bias=(S,))),
+    "addmm, full": Case("addmm --bias full", partial(addmm, bias=(S, S)), may_spill=True),
+    "fp32": Case("addmm --dtype fp32", partial(addmm_in_training, dtype=FP32), slices=True),
+    "tf32": Case("addmm --dtype fp32", partial(addmm, bias=(S,), dtype=FP32), True, tf32=True),
+    "baddbmm": Case("baddbmm", baddbmm, slices=True),
+    "bmm": Case("bmm --dtype fp16", bmm),
+    "mm into fp32": Case("mm", mm_into_float32),
+    "linear": Case("linear", linear),
+    "gelu": Case("linear --activation gelu_tanh", partial(gelu, trains=False)),
+    "gelu in training": Case(
+        "linear --activation gelu_tanh", partial(gelu, trains=True), may_spill=True
+    ),
+    "epilogue": Case(
+        f"linear {CAPPED.format(' + skip')} --input skip:full", capped, may_spill=True
+    ),
+    "swiglu": Case("swiglu", swiglu),
+    "fp8": Case("linear --weights fp8", narrow, slices=True),
+    "int8": Case("linear --weights int8", narrow, slices=True),
+    "int4": Case("linear --weights int4", narrow, slices=True),
+    "lora": Case("linear --lora", lora, slices=True),
+    "int4 with lora": Case("linear --weights int4 --lora", narrow),
+    "loss": Case("linear_cross_entropy", loss, slices=True, may_spill=True),
+    "loss in inference": Case(
+        "linear_cross_entropy",
+        partial(logits, dtype=BF16, trains=False, **SMOOTHED),
+        may_spill=True,
+    ),
+    "loss in fp16 with a cap": Case(
+        f"linear_cross_entropy --dtype fp16 {CAPPED.format('')}",
+        partial(logits, dtype=FP16, trains=True, cap=30.0, **SMOOTHED),
+        may_spill=True,
+    ),
+    "loss in fp32": Case(
+        "linear_cross_entropy --dtype fp32",
+        partial(logits, dtype=FP32, trains=True),
+        may_spill=True,
+    ),
+    "grouped_mm": Case("grouped_mm", grouped_mm),
+    "grouped_mm in fp32": Case(
+        "grouped_mm --dtype fp32", partial(grouped_mm, dtype=FP32), may_spill=True
+    ),
+    "experts": Case("experts", experts, may_spill=True),
+}
+
+
+def test_every_op_with_a_product_has_a_case():
+    covered = {parse_command(case.command).op.name for case in CASES.values()}
+    assert covered == {name for name, op in OPS.items() if op.product}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_each_tile_fits_and_is_not_serialised(apart, tmp_path, case):
+    (tmp_path / "module.py").write_text(render_module(parse_command(case.command)))
+    kernels = apart(compile_every_tile, tmp_path / "module", case.program, case.slices, case.tf32)
+    assert len({each.tile for each in kernels}) > 1
+    assert any(each.kernel == "_slice_kernel" for each in kernels) == case.slices
+    assert [each for each in kernels if each.serialised] == []
+    assert [each for each in kernels if each.shared > SHARED_BYTES] == []
+    if not case.may_spill:  # An adapter's thin product, the one with `scaling`, has few columns.
+        assert [each for each in kernels if each.spills and "scaling" not in each.given] == []

@@ -1,0 +1,78 @@
+"""Compiles each tile that a module's planner may choose for a call, for an H100 and with no GPU."""
+
+import io
+import re
+from contextlib import redirect_stdout
+from typing import NamedTuple
+from unittest import mock
+
+from shim_probes import _identity, _never_launching
+
+
+class Compiled(NamedTuple):
+    kernel: str
+    tile: str
+    given: frozenset  # The arguments that are not None.
+    shared: int
+    spills: bool
+    serialised: bool  # Whether ptxas runs its wgmma one at a time. Triton hides that warning.
+
+
+def compile_every_tile(name, program, slices, tf32):
+    """Each distinct kernel with a tile that `program(module)` can launch, compiled once."""
+    import triton
+
+    with _never_launching(name, "h100") as module, triton.knobs.nvidia.scope():
+        triton.knobs.nvidia.dump_ptxas_log = True
+        module._machine.allows_tf32 = lambda: tf32
+        return [_compile(*kernel) for kernel in _kernels(module, program, slices)]
+
+
+def _kernels(module, program, slices):
+    """Runs the program once for each schedule that is on offer, with that one the cheapest."""
+    found, offered, wanted = {}, {}, None
+
+    def note(source, target, options):
+        if "TILE" in source.fn.arg_names:
+            found[_identity(source, target, options)] = source, target, options
+        return source
+
+    def cost(problem, schedule):
+        choice = schedule.tile._replace(stages=0), schedule.slices > 1
+        if slices or schedule.slices == 1:
+            offered[choice] = None
+        is_wide = type(problem).__name__ != "_NarrowProblem"  # Widening is the last resort.
+        return 1e12 * (choice != wanted) + 1e9 * is_wide + schedule.slices
+
+    def run():
+        for cached in ("_choose", "_choose_narrow"):
+            getattr(module, cached, module._choose).cache_clear()
+        module._machine.plans.clear()
+        program(module)
+
+    # On so many SMs no product fills a wave, so every tile may be split along K.
+    gpu = module._machine.gpu(None, None)._replace(sms=10_000)
+    module._machine.gpu, module._cost = lambda *_: gpu, cost
+    if hasattr(module, "_NarrowProblem"):
+        module._NarrowProblem.cost = cost
+    with mock.patch("triton.compiler.compile", note):
+        run()
+        for wanted in list(offered):  # noqa: B007
+            run()
+    return found.values()
+
+
+def _compile(source, target, options):
+    import triton
+
+    with redirect_stdout(log := io.StringIO()):
+        kernel = triton.compile(source, target, options)
+    constants = {source.fn.arg_names[at[0]]: x for at, x in source.constants.items() if not at[1:]}
+    return Compiled(
+        source.name,
+        " ".join(f"{name}={x.value}" for name, x in constants["TILE"]._asdict().items()),
+        frozenset(name for name in source.fn.arg_names if constants.get(name, 0) is not None),
+        kernel.metadata.shared,
+        re.search(r"(\d+) bytes spill stores", log.getvalue())[1] != "0",
+        "are serialized" in log.getvalue(),
+    )
