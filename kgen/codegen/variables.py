@@ -50,6 +50,11 @@ class Variables:
         return [form for form in ("column", "row") if self.spec.bias in (form, "any")]
 
     @property
+    def vector_load(self) -> str:
+        """The Triton function with which a tile's end reads a vector."""
+        return "_load_vector" if self.spec.op.batched else "_load"
+
+    @property
     def operands(self) -> list[str]:
         return self.factors + self.thin + ["down"] * self.spec.lora
 
@@ -64,6 +69,11 @@ class Variables:
     def thin(self) -> list[str]:
         """The two matrices whose product is an adapter's term."""
         return ["low", "up"] * self.spec.lora
+
+    @property
+    def scales_late(self) -> bool:
+        """It has an adapter in float16, where the thin product times `scaling` could overflow."""
+        return self.spec.lora and "fp16" in self.spec.dtypes
 
     @property
     def frozen(self) -> bool:

@@ -1,6 +1,7 @@
 """A module's public function, as its code, its docstring and the command line describe it."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from kgen.spec.variant import BIAS_SHAPES, DTYPES, Spec
 
@@ -17,10 +18,11 @@ def parameters(spec: Spec) -> list[Parameter]:
     op = spec.op
     found = [Parameter(name, "Tensor", shape=_shape(axes)) for name, axes in op.tensors]
     if op.own_kind:
-        found += [
-            Parameter(*each[:3], each.axes and _shape(each.axes), True) for each in op.options
-        ]
-        return found + _input_parameters(spec)
+        inputs = _input_parameters(spec)
+        taken = {spec.function, *(each.name for each in inputs)}
+        options = [each for each in op.options if not (each.yields and each.name in taken)]
+        found += [Parameter(*each[:3], each.axes and _shape(each.axes), True) for each in options]
+        return found + inputs
     if spec.weights:
         found[1] = found[1]._replace(shape=spec.weights.shape)
         found.append(Parameter("scale", "Tensor", shape=spec.weights.scales))
@@ -42,6 +44,12 @@ def parameters(spec: Spec) -> list[Parameter]:
     if op.product and not op.weighted:
         found.append(Parameter("out", "Tensor | None", "None", keyword_only=True))
     return found
+
+
+def takes(spec: Spec, option: str) -> bool:
+    """Whether the function has this option of its op's, and not an input of that name."""
+    names = [each.name for each in parameters(spec) if each.default]
+    return option in names
 
 
 def signature(spec: Spec) -> str:
@@ -110,6 +118,11 @@ def summary(spec: Spec) -> str:
 def dtype_names(spec: Spec) -> str:
     *others, last = (DTYPES[dtype] for dtype in spec.dtypes)
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def name_with(spec: Spec, **changes: Any) -> str:
+    """The module's name, were it emitted with other flags."""
+    return replace(spec, **changes).name
 
 
 def exports_backward(spec: Spec) -> bool:

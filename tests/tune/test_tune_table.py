@@ -126,6 +126,15 @@ def test_a_routed_shape_keeps_torchs_semantics(tmp_path, op, batch):
         assert len(paths.products_among(launched)) == 1
 
 
+def test_a_routed_shape_takes_a_float32_bias(tmp_path):
+    module = routed(tmp_path, "addmm")
+    a, b, bias = whole_numbers(32, 32), whole_numbers(32, 32), whole_numbers(32)
+    with paths.launches(module, run=False) as launched:
+        assert torch.equal(module.addmm(bias.float(), a, b, beta=0), a @ b) and not launched
+        module.addmm(bias.float(), a, b)  # torch would refuse it.
+        assert len(paths.products_among(launched)) == 1
+
+
 def test_a_routed_linear_takes_a_bias_or_none_under_autocast(tmp_path):
     module = routed(tmp_path, "linear --no-backward")
     x, weight, bias = (whole_numbers(*shape).float() for shape in ((2, 16, 32), (32, 32), (32,)))
