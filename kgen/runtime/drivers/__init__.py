@@ -1,0 +1,1 @@
+"""The host code of ops that take several products. A module hands each its kernels."""

@@ -1,0 +1,1 @@
+"""Triton functions. They import nothing else of the runtime."""

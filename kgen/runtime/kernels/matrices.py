@@ -1,0 +1,68 @@
+"""Reading and writing blocks of a matrix
+
+A matrix reaches a kernel as a TMA descriptor, on Hopper, or as a tuple of its pointer,
+sizes and strides, on any GPU.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _locate(matrix, row, col, ROWS, COLS):
+    """The 64-bit addresses of a block of a strided matrix, and which are inside it."""
+    base, height, width, row_stride, col_stride = matrix
+    rows, cols = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
+    pointers = base + rows.to(tl.int64) * row_stride + cols.to(tl.int64) * col_stride
+    return pointers, (rows < height) & (cols < width)
+
+
+@triton.jit
+def _load(matrix, row, col, ROWS, COLS, T: tl.constexpr = False):
+    """A block with zeros past the edges. With T, TMA brings its transpose."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        return matrix.load([col, row] if T else [row, col])
+    elif isinstance(matrix[1], tl.tensor_descriptor):  # An operand and its adapter.
+        chosen = matrix[0]
+        if tl.minimum(row, col) < 0:  # Step -1 of K reads the adapter's first block.
+            chosen = matrix[1]
+        row, col = tl.maximum(row, -row - ROWS), tl.maximum(col, -col - COLS)
+        return chosen.load([col, row] if T else [row, col])
+    elif isinstance(matrix[0], tl.tensor_descriptor):  # With its leading coordinates.
+        block = matrix[0].load(matrix[1:] + ((col, row) if T else (row, col)))
+        return block.reshape(COLS if T else ROWS, ROWS if T else COLS)
+    else:
+        pointers, inside = _locate(matrix, row, col, ROWS, COLS)
+        return tl.load(pointers, inside, 0)
+
+
+@triton.jit
+def _store(matrix, row, col, block):
+    if isinstance(matrix, tl.tensor_descriptor):
+        matrix.store([row, col], block.to(matrix.dtype))
+    elif isinstance(matrix[0], tl.tensor_descriptor):  # With its leading coordinates.
+        block = block.to(matrix[0].dtype).reshape(matrix[0].block_shape)
+        matrix[0].store(matrix[1:] + (row, col), block)
+    else:
+        pointers, inside = _locate(matrix, row, col, block.shape[0], block.shape[1])
+        tl.store(pointers, block, inside)
+
+
+@triton.jit
+def _pick(batch, z):
+    """Matrix z of a batch. Triton cannot return None, so no matrix at all is (z,)."""
+    if batch is None:
+        return (z,)
+    elif isinstance(batch, tl.tensor_descriptor):
+        return batch, z
+    else:
+        base, height, width, z_stride, row_stride, col_stride = batch
+        base += tl.cast(z, tl.int64) * z_stride
+        return base, height, width, row_stride, col_stride
+
+
+@triton.jit
+def _load_vector(matrix, row, col, ROWS, COLS):
+    """Loaded as a matrix, a batch's vector would take a trip through shared memory."""
+    vector = _load(matrix, row, col, ROWS, COLS).reshape(ROWS * COLS)
+    return vector[None, :] if ROWS == 1 else vector[:, None]

@@ -1,0 +1,1 @@
+"""Turns a call into a plan of launches, and runs that."""

@@ -1,0 +1,92 @@
+"""The machine"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import _C, Tensor
+
+from kgen.runtime.launch.private import (
+    _current_stream,
+    _empty_on_gpu,
+    _is_tracing,
+    _may_autocast,
+)
+from kgen.runtime.planner.cards import _Gpu
+
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+class _Machine:
+    """All that this file asks of the machine, and so all that a tool may replace."""
+
+    def __init__(self) -> None:
+        self.plans: dict[tuple, Any] = {}  # By the layouts of a call's tensors.
+        self.tuned: tuple | None = None  # In place of the module's own tuning.
+        self.thread = threading.local()
+
+    def gpu(self, function: str, device: torch.device) -> _Gpu:
+        if triton.knobs.runtime.interpret:
+            dot = triton.runtime.interpreter.interpreter_builder.create_dot
+            if not dot.__module__.startswith("triton"):  # Its own is wrong in bfloat16.
+                return _Gpu("interpreter", 4, 232448)
+        elif device.type == "cuda":
+            gpu: Any = torch.cuda.get_device_properties(device)
+            arch, sms = f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count
+            if torch.version.hip:  # Every AMD card has at least 64 KiB.
+                return _Gpu(gpu.gcnArchName.partition(":")[0], sms, 65536)
+            return _Gpu(arch, sms, gpu.shared_memory_per_block_optin)
+        fix = "Emit it with --cpu torch, or interpret it under interpreter_patch.py"
+        raise RuntimeError(f"{function}: tensors must be on a GPU, got {device}. {fix}")
+
+    def allows_tf32(self) -> bool:
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+    def is_deterministic(self) -> bool:
+        return torch.are_deterministic_algorithms_enabled()
+
+    def is_direct(self, tensors: Sequence, cast: bool = False) -> bool:
+        """Whether the tensors are just memory, unwatched, and need no autocast."""
+        if torch.autograd.forward_ad._current_level >= 0:
+            return False
+        if torch.compiler.is_compiling() or _C._are_functorch_transforms_active():
+            return False
+        for x in tensors:  # The second test finds sparse, meta, wrapped, and any mode.
+            odd = type(x) not in _PLAIN or _C._dispatch_isTensorSubclassLike(x)
+            if odd or x.is_nested or x.is_neg() or x._is_zerotensor():
+                return False
+        watched = _is_tracing() or torch.overrides.has_torch_function(tensors)
+        watched = watched or torch.autograd.profiler._is_profiler_enabled
+        return not watched and (cast or not _may_autocast())
+
+    def choose(self, product: Any, planned: Any) -> Any:
+        """The last word on a product's schedule."""
+        return planned
+
+    def allocator(self, device: torch.device) -> Callable[..., Tensor]:
+        """What makes an empty tensor of some shape, strides and dtype."""
+        if device.type == "cuda":
+            return _empty_on_gpu
+        return lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device=device)
+
+    def launch(self, launch: Any, args: list, device: int | None) -> None:
+        compiled, knobs = launch.compiled, triton.knobs.runtime
+        if compiled is None and launch.tf32_operands and device is not None:
+            # TMA rounds as it loads if the operands' type is its TFLOAT32, 11.
+            # Triton has no option for that.
+            kernel = launch.kernel.warmup(*args, grid=(1,), **launch.options)
+            for operand in kernel.metadata.tensordesc_meta[: launch.tf32_operands]:
+                operand["elem_type"] = 11
+        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
+        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
+        if hooked or not compiled:
+            launch.compiled = launch.kernel[launch.programs,](*args, **launch.options)
+        else:  # Triton's own dispatch would take longer than all the rest of the call.
+            stream = _current_stream(device)
+            handles = stream, compiled.function, compiled.packed_metadata
+            compiled.run(launch.programs, 1, 1, *handles, None, None, None, *args)
+
+
+_machine = _Machine()

@@ -1,0 +1,143 @@
+"""Plans
+
+The first call of a layout is checked and planned. Later ones only run the plan's steps.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from kgen.runtime.launch.arguments import _ByPointer
+from kgen.runtime.launch.machine import _machine
+from kgen.runtime.launch.private import _current_device
+from kgen.runtime.launch.steps import _Allocate, _Derive, _Launch, _Step
+
+
+class _Module(NamedTuple):
+    """What the runtime needs to know of a generated module."""
+
+    function: str
+    version: str  # A hash of its code.
+    name: str
+    file: str
+    dtypes: tuple[torch.dtype, ...]
+    any_dtype: str = ""  # How to get a module that takes every dtype.
+    is_batched: bool = False
+    is_batch_invariant: bool = False
+    tuning: Callable | None = None  # Gives a product's tuned schedule, if it has one.
+
+
+class _Plan:
+    def __init__(self, module: _Module, device: torch.device) -> None:
+        self.module, self.device = module, device
+        self.gpu = _machine.gpu(module.function, device)
+        self.steps: list[_Step] = []
+        self.options = {"enable_fp_fusion": True}  # For Triton's compiler.
+
+    def allocate(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Returns a meta tensor, to stand for the one that each call allocates."""
+        like = torch.empty(shape, dtype=dtype, device="meta")
+        self.steps.append(_Allocate(name, like, _machine.allocator(self.device)))
+        return like
+
+    def derive(self, name: str, function: Callable[[dict], Any]) -> None:
+        self.steps.append(_Derive(name, function))
+
+    def launch(self, kernel: Any, programs: int, options: dict, /, **named: Any) -> _Launch:
+        """The kernel takes what it needs of `named`. A tensor there gives the layout of
+        the call's tensor of that name, which goes by pointer.
+        """
+        args = []
+        for name in kernel.arg_names:
+            value = named[name]
+            args.append(_ByPointer(name, value) if isinstance(value, Tensor) else value)
+        launch = _Launch(kernel, programs, self.options | options, args, self.device.index)
+        if programs:
+            self.steps.append(launch)
+        return launch
+
+
+def _run_plan(make_plan: Callable, tensors: dict, options: tuple, values: dict) -> dict:
+    """Returns the call's values: those given, its tensors, and what the steps added.
+
+    A layout is all that Triton specialises a kernel on.
+    """
+    key: tuple = (make_plan, options)
+    for x in tensors.values():
+        if x is not None:
+            address = x.data_ptr()
+            # Freed memory is at null plus an offset.
+            if address < 2**36 and x.numel() and not x.untyped_storage().nbytes():
+                raise RuntimeError("a tensor's memory has been freed")
+            x = x.shape, x.stride(), x.dtype, x.get_device(), address % 16
+        key += (x,)
+    if (plan := _machine.plans.get(key)) is None:
+        if len(_machine.plans) >= 1024:
+            _machine.plans.clear()
+        plan = _machine.plans[key] = make_plan(*tensors.values(), *options)
+    if (device := plan.device.index) is not None:
+        if device != _current_device():
+            with torch.cuda.device(device):
+                return _run_plan(make_plan, tensors, options, values)
+        if not vars(_machine.thread):  # A new thread has no CUDA context yet.
+            torch.cuda.set_device(device)
+            _machine.thread.has_context = True
+    values |= tensors
+    for step in plan.steps:
+        step.run(values)
+    return values
+
+
+def _allocate_zeros(plan: _Plan, name: str, shape: Sequence[int]) -> Tensor:
+    """In float32, for atomic adds."""
+    device = plan.device
+    plan.derive(name, lambda _: torch.zeros(shape, dtype=torch.float32, device=device))
+    return torch.empty(shape, dtype=torch.float32, device="meta")
+
+
+def _may_approximate(plan: _Plan, dtype: torch.dtype) -> bool:
+    """NVIDIA's tanh instruction is accurate enough for a half-precision result."""
+    return plan.gpu.arch.startswith("sm_") and dtype != torch.float32
+
+
+def _as_matrix(
+    plan: _Plan, name: str, x: Tensor | None, shape: Sequence[int], form: str = "full"
+) -> Any:
+    """x as kernels read it beside a result of `shape`: as a row, a column or in full.
+
+    Leading dimensions that are no batch become rows, which may take a copy.
+    """
+    if x is None:
+        return None
+    if plan.module.is_batched or len(shape) == 2:
+        return _in_form(x.expand(shape), form)
+    width = x.shape[-1] if x.dim() else 1
+    wide, rows = (*shape[:-1], width), (math.prod(shape[:-1]), width)
+    view = x.expand(wide).reshape(rows)
+    if view.data_ptr() != x.data_ptr():
+        plan.derive(name, lambda values: values[name].expand(wide).reshape(rows))
+    return _in_form(view.expand(rows[0], shape[-1]), form)
+
+
+def _in_form(matrix: Tensor, form: str) -> Tensor:
+    """A "row" has one value for each row, and a "column" one for each column."""
+    if form == "row":
+        return matrix[..., :1]
+    return matrix[..., :1, :] if form == "column" else matrix
+
+
+def _elementwise_block(width: int) -> tuple[int, int]:
+    """What one program of an elementwise kernel takes: 8192 values."""
+    cols = min(max(triton.next_power_of_2(width), 16), 128)
+    return 8192 // cols, cols
+
+
+def _cover(plan: _Plan, kernel: Any, shape: Sequence[int], /, **named: Any) -> None:
+    """Launches an elementwise kernel over all of `shape`."""
+    (*batch, m, n), (rows, cols) = shape, _elementwise_block(shape[-1])
+    programs = math.prod(batch) * triton.cdiv(m, rows) * triton.cdiv(n, cols)
+    plan.launch(kernel, programs, {"num_warps": 8}, M=m, N=n, BM=rows, BN=cols, **named)

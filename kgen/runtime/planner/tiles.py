@@ -1,0 +1,76 @@
+"""The tiles that the planner chooses among"""
+
+import math
+from typing import NamedTuple
+
+
+class _Tile(NamedTuple):
+    """A piece of the result that one program computes."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int  # Steps of K whose loads are in flight.
+    per_sm: int  # Programs that share an SM.
+    tma: bool  # Whether it loads by TMA or by pointers.
+    persistent: bool  # Whether a program takes many tiles, and loads while it stores.
+    transposed: bool  # Whether it is computed that way: wgmma takes rows by 64s.
+
+    def blocks(self) -> tuple[int, int, int, int]:
+        """Triton's blocks are powers of two, so a tile of 64 x 192 is two of them:
+        | rows x wide: 64 x 128 | rows x narrow: 64 x 64 |   stacked `parts` high
+        """
+        height, width = (self.n, self.m) if self.transposed else (self.m, self.n)
+        rows, wide = math.gcd(height, 256), 2 ** (width.bit_length() - 1)
+        return height // rows, rows, wide, width - wide
+
+
+_TILES = (
+    #       m    n    k  warps stages per_sm tma    persistent transposed
+    _Tile(128, 256,  64, 8,    4,     1,     True,  True,      False),
+    _Tile(128, 128,  64, 4,    6,     1,     True,  True,      False),
+    _Tile(128, 128,  64, 4,    3,     2,     True,  True,      False),
+    _Tile( 64,  64,  64, 4,    4,     3,     True,  True,      False),
+    _Tile(192, 256,  64, 8,    4,     1,     True,  False,     False),
+    _Tile(320, 128,  64, 8,    4,     1,     True,  False,     True),
+    _Tile(192, 128,  64, 4,    5,     1,     True,  False,     False),
+    _Tile(128, 192,  64, 4,    5,     1,     True,  False,     True),
+    _Tile( 64, 320,  64, 4,    4,     1,     True,  False,     False),
+    _Tile( 64, 256,  64, 4,    5,     1,     True,  False,     False),
+    _Tile( 64, 192,  64, 4,    7,     1,     True,  False,     False),
+    _Tile(128,  64, 128, 4,    4,     1,     True,  False,     False),
+    _Tile( 64, 128, 128, 4,    4,     1,     True,  False,     False),
+    _Tile( 64,  64, 128, 4,    7,     1,     True,  False,     False),
+    _Tile( 32, 128, 128, 4,    5,     1,     True,  False,     True),
+    _Tile( 32,  64, 256, 4,    4,     1,     True,  False,     True),
+    _Tile(128, 128,  64, 8,    3,     2,     False, False,     False),
+    _Tile( 64,  64,  64, 4,    3,     4,     False, False,     False),
+    _Tile( 16,  64, 256, 4,    5,     1,     False, False,     True),
+    _Tile( 16,  64, 128, 4,    5,     2,     False, False,     True),
+    _Tile( 32,  32,  64, 1,    2,     8,     False, False,     False),
+)  # fmt: skip
+
+# One K step for all keeps the order of summation the same.
+_FLOAT32_TILES = (
+    #       m    n   k  warps stages per_sm tma    persistent transposed
+    _Tile(128, 128, 32, 8,    4,     1,     True,  False,     False),
+    _Tile( 64,  64, 32, 4,    4,     2,     True,  False,     False),
+    _Tile( 64,  64, 32, 4,    3,     2,     False, False,     False),
+    _Tile( 16,  64, 32, 4,    4,     2,     False, False,     False),
+)  # fmt: skip
+
+# TF32 takes twice the shared memory, and so half the step. Its tiles are single blocks.
+_TF32_TILES = tuple(
+    tile._replace(k=tile.k // 2) for tile in _TILES if (tile.m * tile.n).bit_count() == 1
+)
+
+_GROUP_TILES = (
+    #       m    n    k  warps stages per_sm tma    persistent transposed
+    _Tile(128, 256,  64, 8,    4,     1,     True,  True,      False),
+    _Tile(128, 128,  64, 4,    3,     2,     True,  False,     False),
+    _Tile( 64, 128, 128, 4,    4,     1,     True,  True,      False),
+    _Tile(128, 128,  64, 8,    3,     2,     False, False,     False),
+    _Tile( 64,  64,  64, 4,    3,     4,     False, False,     False),
+    _Tile( 16,  64, 128, 4,    4,     2,     False, False,     False),
+)  # fmt: skip

@@ -1,0 +1,58 @@
+"""How a tool steers a generated module
+
+A module asks the machine for everything that a tool could want to change or to see. So
+the shim, `kgen tune` and the tests replace parts of that one object, and nothing else.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def _machine_of(module: Any) -> Any:
+    """With --shared it is in the runtime, and serves all the modules of a folder."""
+    return getattr(module, "_rt", module)._machine
+
+
+@contextlib.contextmanager
+def _replaced(module: Any, **parts: Any) -> Iterator[None]:
+    """Replaces these attributes of the module's machine meanwhile."""
+    machine = _machine_of(module)
+    if unknown := [name for name in parts if not hasattr(machine, name)]:
+        raise TypeError(f"a machine has no {', '.join(unknown)}")
+    before = dict(vars(machine))
+    vars(machine).update(parts)
+    try:
+        yield
+    finally:
+        for name in parts:
+            del vars(machine)[name]
+        vars(machine).update({name: before[name] for name in parts if name in before})
+
+
+def _pretending(module: Any, gpu: tuple[str, int, int]) -> Any:
+    """The module plans for this architecture, number of SMs and shared memory."""
+    described = getattr(module, "_rt", module)._Gpu(*gpu)
+    return _replaced(module, gpu=lambda function, device: described, plans={})
+
+
+def _on_meta_tensors(module: Any) -> Any:
+    """The module takes tensors that have no memory for real ones."""
+    return _replaced(module, is_direct=lambda tensors, cast=False: True, plans={})
+
+
+def _recording(module: Any, record: Callable[[Any, list], None], *, run: bool) -> Any:
+    """`record` gets each launch and its arguments. Without `run`, no kernel runs."""
+    real = _machine_of(module).launch
+
+    def launch(step: Any, args: list, device: int | None) -> None:
+        record(step, args)
+        if run:
+            real(step, args, device)
+
+    return _replaced(module, launch=launch)
+
+
+def _choosing(module: Any, choose: Callable[[Any, Any], Any]) -> Any:
+    """`choose` gets each product and its planned schedule, and gives the one to use."""
+    return _replaced(module, choose=choose, plans={})

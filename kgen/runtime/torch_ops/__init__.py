@@ -1,0 +1,1 @@
+"""The ties to torch: checks, autograd, autocast, compilers and DTensor."""

@@ -1,0 +1,1 @@
+"""Quantised weights, with one file for each kind."""
