@@ -26,6 +26,7 @@ class _Module(NamedTuple):
     file: str
     dtypes: tuple[torch.dtype, ...]
     any_dtype: str = ""  # How to get a module that takes every dtype.
+    has_backward: bool = True
     is_batched: bool = False
     is_batch_invariant: bool = False
     tuning: Callable | None = None  # Gives a product's tuned schedule, if it has one.

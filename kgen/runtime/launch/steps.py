@@ -35,6 +35,16 @@ class _Derive(_Step):
         values[self.name] = self.function(values)
 
 
+class _Exchange(_Step):
+    """Gives two of the call's values each other's names."""
+
+    def __init__(self, one: str, other: str) -> None:
+        self.one, self.other = one, other
+
+    def run(self, values: dict) -> None:
+        values[self.one], values[self.other] = values[self.other], values[self.one]
+
+
 class _Launch(_Step):
     def __init__(
         self, kernel: Any, programs: int, options: dict, args: list, device: int | None

@@ -125,3 +125,10 @@ def _launch_product(product: _Product, schedule: _Schedule, kernels: _Kernels) -
         named = product.arguments | product.ends | split
         named |= {"BM": tile.m, "BN": tile.n, "slices": slices}
         plan.launch(kernels.sums, rest * tile.m * tile.n // (16 * 32), options, **named)
+
+
+def _is_one_launch(product: _Product, schedule: _Schedule) -> bool:
+    """Whether its plan will hold nothing but a launch with a program for each tile."""
+    tile, slices, tail = schedule
+    copies = product.plan.steps or (tile.tma and any(product.problem.copies))
+    return not (copies or tile.persistent or tail or slices > 1)

@@ -1,7 +1,11 @@
 """Whether a call trains"""
 
+from typing import Any
+
 import torch
 from torch import _C, Tensor
+
+from kgen.runtime.launch.plan import _Module
 
 
 def _needs_gradient(*tensors: Tensor | None) -> bool:
@@ -24,16 +28,13 @@ def _lacks(function: str, derivative: str) -> NotImplementedError:
     )
 
 
-def _kept_nothing(function: str) -> RuntimeError:
-    """A trace without gradients fixes the choice to keep nothing for backward."""
-    return RuntimeError(
-        f"{function} was traced without gradients. "
-        "To train it, export it again with inputs that require them."
-    )
-
-
-def _has_no_backward(function: str) -> RuntimeError:
-    return RuntimeError(
-        f"{function} was emitted with --no-backward, but an input needs a "
+def _refuse_training(module: _Module, *_: Any) -> None:
+    if module.has_backward:  # Such a trace fixes the choice to keep nothing for it.
+        raise RuntimeError(
+            f"{module.function} was traced without gradients. "
+            "To train it, export it again with inputs that require them."
+        )
+    raise RuntimeError(
+        f"{module.function} was emitted with --no-backward, but an input needs a "
         "gradient. Call it under torch.no_grad(), or emit it without that flag."
     )

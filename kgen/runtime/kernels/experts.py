@@ -1,0 +1,92 @@
+"""Gathering, gating and scattering the rows of experts"""
+
+import triton
+import triton.language as tl
+
+from kgen.runtime.kernels.groups import _END, _ending_at
+from kgen.runtime.kernels.matrices import _load, _pick, _store
+from kgen.runtime.kernels.tiles import _strips, _tile_origin
+
+
+@triton.jit
+def _rows_of(matrix, rows, end, m, ROWS):
+    """A view for one tile, whose row i is the matrix's rows[i]. TMA cannot gather.
+
+    Without `rows`, the matrix is in the order of the experts already.
+    """
+    if rows is None:
+        return _ending_at(matrix, end)
+    else:
+        base, _, width, row_stride, col_stride = matrix
+        picked = _load(_ending_at(rows, end), m, 0, ROWS, 1)
+        return base + picked * row_stride, _END, width, 0, col_stride
+
+
+@triton.jit
+def _gate_and_up(weight, group, n, N, WIDTH):
+    """A view for one tile: WIDTH columns of the gate, and then the same of the other."""
+    if isinstance(weight, tl.tensor_descriptor):
+        return weight, group, 0  # Its blocks have both halves.
+    else:
+        base, height, _, row_stride, col_stride = _pick(weight, group)
+        i = tl.arange(0, 2 * WIDTH)[None, :]
+        cols = n + i % WIDTH
+        base += (cols + i // WIDTH * N).to(tl.int64) * col_stride
+        return base, height, tl.where(cols < N, 2**31 - 1, 0), row_stride, 0
+
+
+@triton.jit
+def _put_gated(acc, m, n0, out, gate, up, end, GATE, STRIP, FAST):
+    """The left half of `acc` is the gate, and the right half the up projection."""
+    strips = _strips(acc, STRIP)
+    for i in tl.static_range(len(strips) // 2):
+        gates, ups, n = strips[i], strips[i + len(strips) // 2], n0 + i * STRIP
+        if gate is not None:  # The backward pass needs both.
+            _store(_ending_at(gate, end), m, n, gates)
+            _store(_ending_at(up, end), m, n, ups)
+        _store(_ending_at(out, end), m, n, GATE(ups, gates, FAST))
+
+
+@triton.jit
+def _put_gate_gradients(
+    acc, m, n0, out, slots, gate, up, d_gate, d_up, weights, d_weights, end, GATE,
+    GRADIENTS, STRIP, FAST,
+):  # fmt: skip
+    """From grad @ down_weight, the gradients of the gate and of the routing weights.
+
+    `out` gets the weighted activation, which the forward pass then need not keep.
+    """
+    ROWS: tl.constexpr = acc.shape[0]
+    weight = _load(_rows_of(weights, slots, end, m, ROWS), m, 0, ROWS, 1)
+    strips, total = _strips(acc, STRIP), tl.zeros(weight.shape, tl.float32)
+    for i in tl.static_range(len(strips)):
+        strip, n = strips[i], n0 + i * STRIP
+        gates = _load(_ending_at(gate, end), m, n, *strip.shape).to(tl.float32)
+        ups = _load(_ending_at(up, end), m, n, *strip.shape).to(tl.float32)
+        middle = GATE(ups, gates, FAST)
+        total += tl.sum(strip * middle, 1, keep_dims=True)
+        if d_gate is not None:
+            d_ups, d_gates = GRADIENTS(strip * weight, ups, gates, middle, FAST)
+            _store(_ending_at(d_gate, end), m, n, d_gates)
+            _store(_ending_at(d_up, end), m, n, d_ups)
+        if out is not None:
+            _store(_ending_at(out, end), m, n, middle * weight)
+    if d_weights is not None:  # Each tile across has a column of its own.
+        _store(_rows_of(d_weights, slots, end, m, ROWS), m, n0 // acc.shape[1], total)
+
+
+@triton.jit(do_not_specialize=["M", "N", "G", "top"])
+def _combine_kernel(
+    parts, index, weights, out, G, top, M, N, BM: tl.constexpr, BN: tl.constexpr
+):
+    """Sums each token's parts, in the order of its choices."""
+    m, n = _tile_origin(tl.program_id(0), M, N, BM, BN, BAND=1)
+    total = tl.zeros((BM, BN), tl.float32)
+    for i in range(top):
+        part, expert = _load(_pick(parts, i), m, n, BM, BN), _load(index, m, i, BM, 1)
+        part = part.to(tl.float32)
+        if weights is not None:
+            part *= _load(weights, m, i, BM, 1).to(tl.float32)
+        # No product wrote the part of an index outside 0..G-1.
+        total += tl.where((expert >= 0) & (expert < G), part, 0)
+    _store(out, m, n, total)

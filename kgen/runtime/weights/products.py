@@ -1,0 +1,139 @@
+"""Multiplying by a quantised weight
+
+For few rows, the K loop widens the weight in registers. For many, and for the input's
+gradient, a kernel writes it out in the input's dtype, and a plain product follows.
+"""
+
+import collections
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kgen.runtime.launch.arguments import _in_blocks, _Operand, _tma_can_load
+from kgen.runtime.launch.machine import _machine
+from kgen.runtime.launch.plan import _cover, _Module, _Plan, _run_plan
+from kgen.runtime.launch.product import _Product, _tuned
+from kgen.runtime.launch.steps import _Step
+from kgen.runtime.launch.tiling import _Kernels, _launch_product
+from kgen.runtime.planner.quantised import _cheapest_quantised, _quantised_cost
+from kgen.runtime.torch_ops.checks import _expect
+from kgen.runtime.weights.kind import _scale_block, _Weights
+
+_MOST_WIDENED = 2**27  # Bytes of a weight that the forward pass widens at once.
+# A kernel's SCALES. Blocks of the weight, `height` by `width`, share a scale.
+_Scales = collections.namedtuple("_Scales", "height width per_item gain has_fp8")
+
+
+def _expect_quantised(
+    module: _Module, weights: _Weights, input: Tensor, weight: Tensor, scale: Tensor
+) -> None:
+    function, device = module.function, input.device
+    advice = "Make it with quantize"
+    _expect(f"{function}: weight", weight, (weights.dtype,), device, advice)
+    _expect(f"{function}: scale", scale, (*module.dtypes, torch.float32), device)
+    _scale_block(weights, function, scale.shape, weight.shape[0], input.shape[-1])
+
+
+def _scale_arguments(plan: _Plan, weights: _Weights, weight: Tensor, scale: Tensor) -> dict:
+    n, k = len(weight), weight.shape[1] * weights.per_item
+    height, width = _scale_block(weights, plan.module.function, scale.shape, n, k)
+    # Kernels get fp8 as bytes: Triton refuses the type on a GPU that cannot convert it.
+    if weight.is_floating_point():
+        plan.derive("b", lambda values: values["b"].view(torch.uint8))
+    has_fp8 = plan.gpu.arch.startswith("sm_") and int(plan.gpu.arch[3:]) >= 89
+    facts = height, width, weights.per_item, weights.gain, has_fp8
+    return {
+        "scale": scale.expand(triton.cdiv(n, height), triton.cdiv(k, width)),
+        "SCALES": _Scales._make(map(tl.constexpr, facts)),
+    }
+
+
+def _launch_in_registers(
+    product: _Product, weights: _Weights, weight: Tensor, scale: Tensor, kernels: _Kernels
+) -> bool:
+    """Unless it is faster to widen the weight in memory. Returns whether it has."""
+    plan, input, wide = product.plan, product.a, product.problem
+    copies = not _tma_can_load(input.view), not _tma_can_load(weight)
+    problem = weights.problem(*wide._replace(math=weights.name, copies=copies))
+    product.problem, product.tiles, product.cost = problem, problem.tiles, _quantised_cost
+    planned = _tuned(product) or _cheapest_quantised(problem, wide)
+    if (schedule := _machine.choose(product, planned)) is None:
+        return False
+
+    tile, has_bytes = schedule.tile, weights.per_item == 1
+    named = _scale_arguments(plan, weights, weight, scale)
+    if has_bytes and scale.shape[-1] == 1:  # With a scale for a row, a step is one group.
+        named["SCALES"] = named["SCALES"]._replace(width=tl.constexpr(tile.k))
+    shape, (row_stride, col_stride) = input.view.shape, input.view.stride()
+    if col_stride != 1 or row_stride < shape[1]:  # Triton 3.6 fails on some of these.
+        plan.derive("rows", lambda values: values["a"].reshape(shape).contiguous())
+        input = _Operand("rows", torch.empty(shape, dtype=input.view.dtype, device="meta"))
+    # The K loop loads one group at a time.
+    width = named["SCALES"].width.value
+    input_by_tma = tile.tma and not (has_bytes and tile.m <= 16)  # Measured: 2% faster.
+    left = _in_blocks(input, tile.m, width, input_by_tma)
+    right = _in_blocks(_Operand("b", weight), tile.n, width // weights.per_item, tile.tma)
+    product.arguments |= named | {"left": left, "right": right}
+    _launch_product(product, schedule, kernels)
+    return True
+
+
+def _fake_widen(weights: _Weights, b: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return b.new_empty(len(b), b.shape[1] * weights.per_item, dtype=dtype)
+
+
+def _plan_widening(
+    b: Tensor, scale: Tensor, module: _Module, weights: _Weights, dtype: torch.dtype
+) -> _Plan:
+    plan = _Plan(module, b.device)
+    wide = plan.allocate("wide", (len(b), b.shape[1] * weights.per_item), dtype)
+    scales = _scale_arguments(plan, weights, b, scale)
+    _cover(plan, weights.widen_kernel, wide.shape, b=b, wide=wide, **scales)
+    return plan
+
+
+def _widen(
+    module: _Module, weights: _Weights, b: Tensor, scale: Tensor, dtype: torch.dtype
+) -> Tensor:
+    options = module, weights, dtype
+    return _run_plan(_plan_widening, {"b": b, "scale": scale}, options, {})["wide"]
+
+
+class _RunWidened(_Step):
+    """Widens some rows of the weight at a time, for as many columns of the result.
+
+    `run` takes the call's values by name, with a wide `b` and no `scale`.
+    """
+
+    def __init__(self, module: _Module, weights: _Weights, run: Callable) -> None:
+        self.module, self.weights, self.product = module, weights, run
+
+    def run(self, values: dict) -> None:
+        a, b, scale = values["a"], values["b"], values["scale"]
+        n, k = len(b), a.shape[-1]
+        height, _ = _scale_block(self.weights, self.module.function, scale.shape, n, k)
+        chunks = triton.cdiv(n * k * a.itemsize, _MOST_WIDENED) or 1
+        rows = triton.cdiv(n, chunks * 256) * 256  # Whole tiles and blocks of scales.
+        for start in range(0, n, rows):
+            stop = start + rows
+            part = _columns(values, n, start, stop) if rows < n else values
+            scales = scale[start // height : stop // height] if len(scale) > 1 else scale
+            wide = _widen(self.module, self.weights, b[start:stop], scales, a.dtype)
+            self.product(**part | {"b": wide, "scale": None})
+            del wide  # Before the next is allocated.
+
+
+def _columns(values: dict, n: int, start: int, stop: int) -> dict:
+    """The values for some of the result's n columns."""
+    part = values.copy()
+    for name, x in values.items():
+        if name in ("a", "b", "scale", "low") or not isinstance(x, Tensor):
+            continue
+        if name == "up":  # An adapter's is (N, r).
+            part[name] = x[start:stop]
+        elif x.shape[-1:] == (n,):
+            part[name] = x[..., start:stop]
+    return part
