@@ -1,16 +1,15 @@
 """A product to measure, as the user wrote it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from kgen.errors import UsageError
-from kgen.spec.flags import BIAS_ALIASES, DTYPE_ALIASES
+from kgen.runtime.table import _MAX_SIZE, _NO_BIAS, _parse_size, _parse_word
 from kgen.spec.ops import Op
-from kgen.spec.variant import BIAS_SHAPES, DTYPES
 
-LAYOUTS = ("NN", "NT", "TN", "TT")
-MAX_SIZE = 2**31 - 1
-NO_BIAS = "none"
+MAX_SIZE = _MAX_SIZE
+NO_BIAS = _NO_BIAS
 
 
 @dataclass(frozen=True)
@@ -42,12 +41,18 @@ def shape_form(op: Op) -> str:
     return "B,M,N,K" if op.batched else "M,N,K" if op.product else "M,N"
 
 
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    """The shims share the table's reader, so it raises ValueError and none of kgen's errors."""
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
 def parse_size(digits: str) -> int:
-    if not (digits.isascii() and digits.isdigit()):
-        raise UsageError(f"{digits!r} is not a size; write a whole number such as 4096")
-    if len(digits) > 20 or not 1 <= int(digits) <= MAX_SIZE:
-        raise UsageError(f"a size must be from 1 to {MAX_SIZE}, not {digits[:20]}")
-    return int(digits)
+    with as_usage_error():
+        return _parse_size(digits)
 
 
 def parse_shape(text: str) -> Case:
@@ -69,23 +74,20 @@ def parse_shape(text: str) -> Case:
 
 
 def parse_layout(text: str | None) -> str | None:
-    return _choose("layout", text, LAYOUTS, {})
+    return _choose("layout", text)
 
 
 def parse_dtype(text: str | None) -> str | None:
-    return _choose("dtype", text, DTYPES, DTYPE_ALIASES)
+    return _choose("dtype", text)
 
 
 def parse_bias(text: str | None) -> str | None:
-    return _choose("bias", text, [*BIAS_SHAPES, NO_BIAS], BIAS_ALIASES)
+    return _choose("bias", text)
 
 
-def _choose(
-    what: str, text: str | None, choices: Collection[str], aliases: Mapping[str, str]
-) -> str | None:
+def _choose(column: str, text: str | None) -> str | None:
+    """An option is spelled as a cell of its column is."""
     if text is None:
         return None
-    spellings = {choice.lower(): choice for choice in choices} | dict(aliases)
-    if text.lower() not in spellings:
-        raise UsageError(f"a {what} is one of {', '.join(choices)}; got {text!r}")
-    return spellings[text.lower()]
+    with as_usage_error():
+        return _parse_word(column, text)
