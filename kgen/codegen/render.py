@@ -44,9 +44,18 @@ def render_meaning(spec: Spec) -> str:
 
 
 def render_shim(spec: Spec) -> str:
-    facts = shim.facts(Backward(Variables(spec, _name_inputs(spec))))
-    template = _environment().get_template("precompile/shim.py.jinja")
-    return template.render(spec=spec, facts=facts, engine_version=_hash(_engine()))
+    family = shim.family(spec)
+    template = _environment().get_template("shim.py.jinja")
+    text = template.render(
+        spec=spec,
+        module_facts=shim.module_facts(spec),
+        family=family,
+        family_facts=shim.family_facts(spec),
+        families=[family, shim.ADAPTER] if spec.lora else [family],
+        example_flags=shim.example_flags(spec),
+        engine_version=_hash(_engine()),
+    )
+    return link(text)
 
 
 def render_precompile() -> str:
@@ -76,7 +85,8 @@ def _runtime() -> str:
 
 @functools.cache
 def _engine() -> str:
-    return _environment().get_template("precompile/shared.py.jinja").render()
+    template = _environment().get_template("shim_engine.py.jinja")
+    return link(template.render(families=shim.ALL_FAMILIES))
 
 
 @functools.cache

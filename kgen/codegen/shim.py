@@ -1,53 +1,165 @@
-"""What a precompile shim tells its engine about one module: the fields of `_Shim`."""
+"""What a precompile shim is told about its module, from the Spec alone.
 
-from kgen.codegen.backward import Backward
-from kgen.codegen.variables import Variables
+The names here are those of classes and fields in kgen/runtime/precompile/, which needs torch and
+so is not imported.
+"""
+
+from typing import NamedTuple
+
+from kgen.spec import interface
 from kgen.spec.ops import INDICES
+from kgen.spec.variant import BIAS_SHAPES, Spec
 
-_GROUPED_AXES = {"TK": "MK", "GKN": "BKN", "TH": "MK", "G 2I H": "BNK", "GHI": "BKN"}
+
+class Family(NamedTuple):
+    """A class that knows how to call some ops."""
+
+    file: str  # In kgen/runtime/precompile/families/.
+    name: str
 
 
-def facts(back: Backward) -> dict[str, object]:
-    """Leaves out each field that keeps its default. Leading dimensions multiply into M."""
-    v, spec = back.v, back.v.spec
-    floats = [each for each in spec.op.tensors if each.name not in (*INDICES, *_inputs(v))]
-    if spec.op.grouped:  # Its own shim makes the true shapes from these.
-        floats = [each._replace(axes=_GROUPED_AXES[each.axes]) for each in floats]
-    maths = not spec.expression and "_".join(filter(None, (spec.op.name, spec.activation)))
-    found = {
-        "operands": {name: axes.replace("*", "M") for name, axes in floats}
-        | ({"lora_a": "1K", "lora_b": "N1"} if spec.lora else {}),  # Its own shim sets the rank.
-        "inputs": _inputs(v),
-        "scalars": [side.label for side in v.scalars],
-        "dtypes": spec.dtype != "bf16" and spec.dtypes,
-        "op": maths != spec.function and maths,
-        "flags": _flags(back),
+PLAIN = Family("plain", "_PlainFamily")
+ADAPTER = Family("adapter", "_AdapterFamily")  # With --lora, it wraps the layer's own family.
+# By Op.family, for the ops that PLAIN cannot call.
+OWN_FAMILIES = {
+    "loss": Family("loss", "_LossFamily"),
+    "grouped_mm": Family("grouped_mm", "_GroupedFamily"),
+    "experts": Family("experts", "_ExpertsFamily"),
+    "narrow": Family("quantised", "_QuantisedFamily"),
+}
+ALL_FAMILIES = PLAIN, *OWN_FAMILIES.values(), ADAPTER
+
+# The axes of a grouped op's tensors, in the letters of a shim's shape.
+_GROUPED_AXES = {
+    "TK": "MK",
+    "GKN": "BKN",
+    "TH": "MK",
+    "G 2I H": "BWK",
+    "GHI": "BKN",
+    "T top": "MT",
+}
+# For each kind of weight, what may share a scale. The first is what `quantize` gives.
+_SCALE_CHOICES = {
+    "fp8": ["row", "tensor", "block"],
+    "int8": ["row", "tensor", "128"],
+    "int4": ["128", "64", "32", "row"],
+}
+
+
+def family(spec: Spec) -> Family:
+    return OWN_FAMILIES.get(spec.op.family, PLAIN)
+
+
+def family_facts(spec: Spec) -> dict[str, object]:
+    """The fields that its family has of its own."""
+    if spec.weights:
+        return {
+            "stored_dtype": spec.weights.dtype,
+            "per_item": spec.weights.per_item,
+            "scale_choices": _SCALE_CHOICES[spec.weights.name],
+        }
+    if spec.op.family == "loss":
+        return {
+            "takes_class_weights": interface.takes(spec, "weight"),
+            "trains_through_epilogue": spec.backward and spec.epilogue is not None,
+        }
+    return {}
+
+
+def module_facts(spec: Spec) -> dict[str, object]:
+    """The fields of `_ModuleFacts`, but for those that keep their default."""
+    inputs = spec.epilogue.inputs if spec.epilogue else ()
+    facts = {
+        "module": spec.name,
+        "function": spec.function,
+        "axes": _axes(spec),
+        "dtypes": list(spec.dtypes),
+        "operands": _operands(spec),
+        "bias": spec.op.bias,
+        "bias_forms": [form for form in BIAS_SHAPES if spec.bias in (form, "any")],
+        "inputs": _inputs(spec),
+        "scalars": [item.name for item in inputs if item.form == "scalar"],
+        "op": _other_name(spec),
+        "flags": _flags(spec),
     }
-    return {name: value for name, value in found.items() if value or name == "flags"}
+    if spec.op.kind == "loss":  # Its result has no transpose.
+        facts["grads"] = ["dense", "sum"]
+    return {name: value for name, value in facts.items() if value}
 
 
-def _inputs(v: Variables) -> dict[str, str]:
-    """The form of the bias and of the epilogue's tensors."""
-    op = v.spec.op
+def example_flags(spec: Spec) -> str:
+    sizes = {"B": "8", "M": "1-8192", "N": "4096", "K": "4096"}
+    words = ["--gpu h100 --shape", ",".join(sizes[axis] for axis in _axes(spec))]
+    if spec.op.family == "experts":
+        words.append("--top 2")
+    if spec.lora:
+        words.append("--rank 16")
+    if spec.backward:
+        words.append("--backward")
+    return " ".join(words)
+
+
+def _axes(spec: Spec) -> str:
+    if spec.op.batched or spec.op.grouped:
+        return "BMNK"
+    return "MNK" if spec.op.product else "MN"
+
+
+def _shim_axes(spec: Spec, axes: str) -> str:
+    """Leading dimensions multiply into M."""
+    return _GROUPED_AXES[axes] if spec.op.grouped else axes.replace("*", "M")
+
+
+def _operands(spec: Spec) -> dict[str, str]:
+    others = {*INDICES, *_inputs(spec)}
+    found = {name: _shim_axes(spec, axes) for name, axes in spec.op.tensors if name not in others}
+    if spec.lora:
+        found |= {"lora_a": "RK", "lora_b": "NR"}
+    return found
+
+
+def _inputs(spec: Spec) -> dict[str, str]:
+    """The axes of each tensor, besides the bias, that may be float32 beside half precision."""
+    op = spec.op
     if op.family == "experts":
-        return {"top_k_weights": "M1"}
-    bias = {op.bias: v.spec.bias} if op.bias and v.spec.bias else {}
-    # An op's own input is a vector, where a user's row is (M, 1).
-    return bias | {side.label: "M" if op.expression else side.form for side in v.given_tensors}
+        return {"top_k_weights": _shim_axes(spec, dict(op.tensors)["top_k_weights"])}
+    if spec.epilogue is None or op.gated:  # The caller passes no gate.
+        return {}
+    if op.expression:  # An op's own input is a vector, where a user's row is (M, 1).
+        return {item.name: "M" for item in spec.epilogue.inputs}
+    rows = "BM" if op.batched else "M"
+    axes = {"row": f"{rows}1", "column": "N", "full": f"{rows}N"}
+    return {item.name: axes[item.form] for item in spec.epilogue.inputs if item.form != "scalar"}
 
 
-def _flags(back: Backward) -> str:
-    spec, op = back.v.spec, back.v.spec.op
-    half = spec.dtype != "fp32"
+def _other_name(spec: Spec) -> str | None:
+    """What a table may call the module, besides its own name and its function's."""
+    if spec.expression:
+        return None
+    name = f"{spec.op.name}_{spec.activation}" if spec.activation else spec.op.name
+    return None if name == spec.function else name
+
+
+def _flags(spec: Spec) -> list[str]:
+    """In the order of --help."""
+    op = spec.op
+    is_half, is_loss = spec.dtype != "fp32", op.kind == "loss"
     applies = {
-        "layout": op.product and not (op.grouped and op.gated) and not spec.weights,
+        "layout": op.product and op.family != "experts" and not spec.weights,
         "dtype": spec.dtype == "any",
         "bias": spec.bias == "any",
-        "out_dtype": half and op.product and not op.gated and op.kind != "loss",
-        "fp32": half and _inputs(back.v) and op.kind != "loss",
-        "no_bias": op.bias,
+        "out_dtype": is_half and op.product and not op.gated and not is_loss,
+        "fp32": is_half and bool(op.bias or _inputs(spec)) and not is_loss,
+        "no_bias": op.bias is not None,
         "backward": spec.backward,
-        "deterministic": back.sums and not op.own_kind,
+        "deterministic": spec.backward and _has_a_vector(spec) and not op.own_kind,
         "tf32": op.product and "fp32" in spec.dtypes,
     }
-    return " ".join(flag for flag in applies if applies[flag])
+    return [flag for flag in applies if applies[flag]]
+
+
+def _has_a_vector(spec: Spec) -> bool:
+    """The gradient of a row or a column is a sum, which torch's setting puts in order."""
+    inputs = spec.epilogue.inputs if spec.epilogue else ()
+    forms = {spec.bias, *(item.form for item in inputs)}
+    return bool(forms & {"row", "column", "any"})

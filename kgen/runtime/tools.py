@@ -4,9 +4,9 @@ A module asks the machine for everything that a tool could want to change or to 
 the shim, `kgen tune` and the tests replace parts of that one object, and nothing else.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 
 def _machine_of(module: Any) -> Any:
@@ -14,20 +14,9 @@ def _machine_of(module: Any) -> Any:
     return getattr(module, "_rt", module)._machine
 
 
-@contextlib.contextmanager
-def _replaced(module: Any, **parts: Any) -> Iterator[None]:
-    """Replaces these attributes of the module's machine meanwhile."""
-    machine = _machine_of(module)
-    if unknown := [name for name in parts if not hasattr(machine, name)]:
-        raise TypeError(f"a machine has no {', '.join(unknown)}")
-    before = dict(vars(machine))
-    vars(machine).update(parts)
-    try:
-        yield
-    finally:
-        for name in parts:
-            del vars(machine)[name]
-        vars(machine).update({name: before[name] for name in parts if name in before})
+def _replaced(module: Any, **parts: Any) -> Any:
+    """While this is entered, these attributes replace those of the module's machine."""
+    return mock.patch.multiple(_machine_of(module), create=True, **parts)
 
 
 def _pretending(module: Any, gpu: tuple[str, int, int]) -> Any:
