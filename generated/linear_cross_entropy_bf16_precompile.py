@@ -909,8 +909,8 @@ def _as_tritons_driver(driver: Any) -> Any:
 
 # ---- Launchers
 #
-# Triton launches a kernel through small C extensions. It builds them on a kernel's first
-# launch, and keeps them in its cache.
+# Triton launches a kernel through small C extensions. It builds them on a kernel's
+# first launch, and keeps them in its cache.
 
 
 _LAUNCHER_ERRORS = ImportError, OSError, RuntimeError, subprocess.CalledProcessError
@@ -1003,8 +1003,9 @@ def _load_libcuda_stub() -> str:
 
 # ---- How a tool steers a generated module
 #
-# A module asks the machine for everything that a tool could want to change or to see. So
-# the shim, `kgen tune` and the tests replace parts of that one object, and nothing else.
+# A module asks the machine for everything that a tool could want to change or to see.
+# So the shim, `kgen tune` and the tests replace parts of that one object, and nothing
+# else.
 
 
 def _machine_of(module: Any) -> Any:

@@ -1,7 +1,8 @@
 """How a tool steers a generated module
 
-A module asks the machine for everything that a tool could want to change or to see. So
-the shim, `kgen tune` and the tests replace parts of that one object, and nothing else.
+A module asks the machine for everything that a tool could want to change or to see.
+So the shim, `kgen tune` and the tests replace parts of that one object, and nothing
+else.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """Launchers
 
-Triton launches a kernel through small C extensions. It builds them on a kernel's first
-launch, and keeps them in its cache.
+Triton launches a kernel through small C extensions. It builds them on a kernel's
+first launch, and keeps them in its cache.
 """
 
 import atexit

@@ -1,4 +1,7 @@
-"""The experts: B counts them and M the tokens. N is their width, and K the model's"""
+"""The experts
+
+B counts the experts, and M the tokens. N is an expert's width, and K the model's.
+"""
 
 import argparse
 import dataclasses
@@ -14,7 +17,7 @@ from kgen.runtime.table import _TableRow
 
 @dataclasses.dataclass(frozen=True)
 class _ExpertsFamily(_PlainFamily):
-    """In its facts, W is the width of the gate and the up weight, and T is `top`."""
+    """In its facts, W is the gate's and the up weight's N together, and T is `top`."""
 
     # Its flags.
     top: int = 0
