@@ -25,9 +25,13 @@ def _train(function, tensors, **others):
         torch.autograd.grad(result, leaves, grad, retain_graph=True)
 
 
-def loss(module, m, n, k, bias=True, frozen=(), dtype=BF16, layout="NT", **options):
+def loss(
+    module, m, n, k, bias=True, frozen=(), dtype=BF16, layout="NT", probabilities=False, **options
+):
     shapes = {"input": (m, k), "linear_weight": (n, k)} | ({"linear_bias": (n,)} if bias else {})
     tensors, target = _new(frozen, dtype, **shapes), torch.zeros(m, dtype=torch.int64)
+    if probabilities:
+        target = torch.zeros(m, n, dtype=dtype)
     if layout == "NN":
         tensors["linear_weight"] = _transposed(tensors["linear_weight"])
     for reduction in ("mean", "sum", "none"):

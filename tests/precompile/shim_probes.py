@@ -1,11 +1,11 @@
 """Runs shims and modules with no GPU, and sees which kernels they ask for.
 
-Only this file and tile_probes.py know private names. They import Triton late, since the kernel
-tests must set TRITON_INTERPRET first.
+Triton is imported late, since the kernel tests must set TRITON_INTERPRET first.
 
-A `name` is a module's in generated/, or the absolute path of another without its `.py`.
+A `name` is a module's in shim_modules.py, or the path of another without its `.py`.
 """
 
+import gc
 import importlib.util
 import io
 import os
@@ -13,13 +13,17 @@ import runpy
 import sys
 import uuid
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import NamedTuple
 from unittest import mock
 
-GENERATED = Path(__file__).parents[2] / "generated"
+from shim_modules import COMMAND_OF, emitted
+
+from kgen.runtime.precompile.gpus import _TARGET_GPUS
+from kgen.runtime.tools import _pretending, _recording
 
 
 class Outcome(NamedTuple):
@@ -30,12 +34,20 @@ class Outcome(NamedTuple):
 
 def with_cache(cache, function, args, keywords):
     with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(cache)):
-        return function(*args, **keywords)
+        result = function(*args, **keywords)
+    # torch keeps each module that was ever loaded, and every collection would walk them all.
+    gc.collect()
+    gc.freeze()
+    return result
+
+
+def path_of(name):
+    return emitted(name) if name in COMMAND_OF else Path(name)
 
 
 def load(name):
     """In a new package, so that a shared runtime is new too."""
-    path, package = GENERATED / f"{name}.py", f"app_{uuid.uuid4().hex}"
+    path, package = Path(f"{path_of(name)}.py"), f"app_{uuid.uuid4().hex}"
     sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(path.parent)]
     spec = importlib.util.spec_from_file_location(f"{package}.{path.stem}", path)
     module = importlib.util.module_from_spec(spec)
@@ -44,20 +56,12 @@ def load(name):
 
 
 def shim_of(name):
-    return load(f"{name}_precompile")
-
-
-def _engine(shim):
-    return shim._shim.load.__globals__
-
-
-def known_gpus():
-    return _engine(shim_of("mm_bf16"))["_GPUS"]
+    return load(f"{path_of(name)}_precompile")
 
 
 def command(name, flags, **environment):
     """Runs a shim as a script. An exception that would be a traceback is raised."""
-    path, out, err = str(GENERATED / f"{name}_precompile.py"), io.StringIO(), io.StringIO()
+    path, out, err = f"{path_of(name)}_precompile.py", io.StringIO(), io.StringIO()
     with (
         mock.patch.dict(os.environ, environment),
         mock.patch.object(sys, "argv", [path, *flags.split()]),
@@ -71,18 +75,23 @@ def command(name, flags, **environment):
 
 
 def compile_kernels(name, shapes, **flags):
-    """Leaves out the launchers, which take as long again."""
-    shim = shim_of(name)
-    _engine(shim)["_build_launchers"] = mock.Mock()
-    return shim.precompile(shapes, **flags)
+    """With no C compiler, it leaves out the launchers, which take as long again."""
+    with mock.patch.dict(os.environ, CC="no-such-compiler"):
+        return shim_of(name).precompile(shapes, **flags)
 
 
 def planned(name, shapes, **flags):
-    """The kernels that a shim would compile."""
-    shim, found = shim_of(name), set()
-    _engine(shim)["_is_missing"] = lambda kernel, forget: found.add(_identity(*kernel)) or 0
-    _engine(shim)["_has_launchers"] = mock.Mock()
-    shim.precompile(shapes, check=True, **flags)
+    """The kernels that a shim looks for in Triton's cache."""
+    from triton.runtime.cache import get_cache_key
+
+    found = set()
+
+    def note(source, backend, options, variables):
+        found.add(_identity(source, backend.target, vars(options)))
+        return get_cache_key(source, backend, options, variables)
+
+    with mock.patch("triton.runtime.cache.get_cache_key", note):
+        shim_of(name).precompile(shapes, check=True, **flags)
     return found
 
 
@@ -104,6 +113,9 @@ def cache_hits(name, program, libcuda_path, gpu="h100"):
     import triton
     from triton.backends.nvidia.driver import CudaDriver
 
+    from kgen.runtime.precompile.kernels import _as_tritons_driver
+    from kgen.runtime.precompile.launchers import _load_libcuda_stub
+
     hits, kernels, compile_kernel = [], [], triton.compiler.compile
 
     def keep(*args, **keywords):
@@ -114,10 +126,10 @@ def cache_hits(name, program, libcuda_path, gpu="h100"):
         triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
         with _never_launching(name, gpu) as module, mock.patch("triton.compiler.compile", keep):
             program(module)
-    _engine(shim_of(name))["_load_libcuda_stub"]()
+    _load_libcuda_stub()
     with (
         mock.patch.dict(os.environ, CC="false", TRITON_LIBCUDA_PATH=libcuda_path),
-        _driver(CudaDriver()) as driver,
+        _as_tritons_driver(CudaDriver()) as driver,
     ):
         for kernel in kernels:
             driver.launcher_cls(kernel.src, kernel.metadata)
@@ -147,29 +159,18 @@ def compile_every_narrow_tile(kind, gpu):
 @contextmanager
 def _never_launching(name, gpu):
     """The module runs as it would on that GPU, up to the moment of each launch."""
-    import triton
-    from triton.backends.compiler import GPUTarget
+    from kgen.runtime.precompile.kernels import _stand_in_driver
 
-    module, card, run = load(name), known_gpus()[gpu], triton.JITFunction.run
-    runtime = getattr(module, "_rt", module)
-    runtime._machine.gpu = lambda function, device: runtime._Gpu(*card)
-    nvidia = card[0].startswith("sm_")
-    target = GPUTarget("cuda", int(card[0][3:]), 32) if nvidia else GPUTarget("hip", card[0], 64)
-    driver = SimpleNamespace(
-        get_current_target=lambda: target, get_current_device=int, get_current_stream=int
-    )
+    def only_compile(launch, args):
+        launch.kernel.warmup(*args, grid=(launch.programs,), **launch.options)
 
-    def only_compile(kernel, *args, **options):
-        run(kernel, *args, **options | {"warmup": True})
-
-    with _driver(driver), mock.patch.object(triton.JITFunction, "run", only_compile):
+    module, card = load(name), _TARGET_GPUS[gpu]
+    with (
+        _stand_in_driver(card),
+        _pretending(module, astuple(card)),
+        _recording(module, only_compile, run=False),
+    ):
         yield module
-
-
-def _driver(driver):
-    import triton
-
-    return mock.patch.object(triton.runtime.driver, "_active", driver)
 
 
 def _identity(source, target, options):

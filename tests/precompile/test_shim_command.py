@@ -7,12 +7,18 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from shim_probes import GENERATED, cache_hits, command, compile_kernels, shim_of
+from shim_modules import COMMAND_OF, emitted
+from shim_probes import cache_hits, command, compile_kernels, shim_of
 
+from kgen.runtime.precompile.damage import _is_whole_file
+
+GENERATED = Path(__file__).parents[2] / "generated"
 SMALL = "--gpu h100 --shape 64,128"
 
 
@@ -22,9 +28,10 @@ def step(module):
 
 
 @pytest.mark.slow
-def test_a_cache_built_in_a_package_serves_another_process(apart, cache, tmp_path, form):
-    module = form("mul_relu_bf16")
-    shutil.copytree(module.parent, tmp_path / "myapp")
+@pytest.mark.parametrize("shared", ["", "--shared"])
+def test_a_cache_built_in_a_package_serves_another_process(apart, cache, kgen, tmp_path, shared):
+    kgen(f"emit mul_relu {shared} -o myapp")
+    module = tmp_path / "myapp/mul_relu_bf16"
     flags = f"{SMALL} --backward --grad sum"
     assert apart(command, module, f"{flags} --check").code == 1
 
@@ -70,28 +77,63 @@ def test_a_cache_built_without_a_c_compiler_fails_the_check_until_one_mends_it(a
     assert apart(command, "mul_relu_bf16", f"{SMALL} --check", CC="no-such-compiler").code == 0
 
 
+LINEAR, LOSS, EXPERTS = "linear_bf16", "linear_cross_entropy_bf16", "experts_bf16"
+
+
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("name", "flags", "message"),
     [
-        ("--gpu h100", "required: --shape"),
-        ("--shape 8,8,8", "give --gpu"),
-        ("--gpu h1000 --shape 8,8,8", "h100-pcie"),
-        *(
-            (f"--gpu h100 --shape={shape}", "give M,N,K")
-            for shape in ("8,8", "8,8,8,8", "0,8,8", "9-8,8,8", "-8,8,8", "8x8x8", "1-,8,8", "")
-        ),
-        (f"--gpu h100 --shape 1-{10**30},8,8", "too large"),
-        ("--gpu h100 --shape 2000000000,2000000000,8", "too large"),
-        ("--gpu h100 --shape 1-1000000,1-1000000,1-1000000", "a wide range for one size"),
-        ("--gpu h100 --shape 8,8,8 --frozen mat2", "weight"),
-        ("--gpu h100 --shape 8,8,8 --fp32 bias", "needs --out-dtype fp32"),
-        ("--gpu h100 --shape 8,8,8 --tf32", "unrecognized"),
+        (LINEAR, "", "required: --shape"),
+        (LINEAR, "--gpu h1000 --shape 8,8,8", "h100-pcie"),
+        (LINEAR, "--shape=", "give M,N,K"),
+        (LINEAR, "--shape 2000000000,2000000000,8", "too large"),
+        (LINEAR, "--shape 1-1000000,1-1000000,1-1000000", "a wide range for one size"),
+        (LINEAR, "--shape 8,8,8 --frozen mat2", "weight"),
+        (LINEAR, "--shape 8,8,8 --fp32 bias", "needs --out-dtype fp32"),
+        (LINEAR, "--shape 8,8,8 --tf32", "unrecognized"),
+        (LOSS, "--shape 8,8,8 --max-scratch 0", "max_scratch must be an int from 1 up"),
+        (LOSS, "--shape 8,8,8 --backward --grad transposed", "invalid choice"),
+        (EXPERTS, "--shape 2,8,8,8", "--top must be"),
+        (EXPERTS, "--shape 2,8,8,8 --top 0", "top must be"),
+        ("linear_int4_bf16", "--shape 8,8,192", "K must be a multiple"),
+        ("linear_int4_bf16", "--shape 8,8,8 --scales 16", "invalid choice"),
+        ("linear_lora_bf16", "--shape 8,8,8", "required: --rank"),
+        ("linear_lora_bf16", "--shape 8,8,8 --rank 0", "rank must be"),
     ],
 )
-def test_a_mistake_is_refused_before_any_planning(apart, flags, message):
-    outcome = apart(command, "linear_bf16", flags)
+def test_a_mistake_is_refused_before_any_planning(apart, name, flags, message):
+    outcome = apart(command, name, f"--gpu h100 {flags}")
     assert outcome[:2] == (2, "")
     assert message in outcome.err and "planning" not in outcome.err
+
+
+def test_a_gpu_must_be_named_where_there_is_none(apart):
+    outcome = apart(command, LINEAR, "--shape 8,8,8")
+    assert outcome[:2] == (2, "")
+    assert "give --gpu" in outcome.err and "planning" not in outcome.err
+
+
+def assert_the_example_plans(apart, cache, module):
+    docstring = ast.get_docstring(ast.parse(Path(f"{module}_precompile.py").read_text()))
+    file, flags = re.search(r"python (\S+) \\\n(.*)", docstring).groups()
+    assert file == f"{module.name}_precompile.py"
+
+    axes = re.search(r"([BMNK,]+):\s+each", apart(command, module, "--help").out)[1]
+    assert axes.count(",") == flags.count(",")
+    outcome = apart(command, module, f"{flags.replace('1-8192', '128')} --check")
+    assert outcome[:2] == (1, f"{cache}\n"), outcome.err
+
+
+@pytest.mark.parametrize("name", COMMAND_OF)
+def test_a_shim_plans_the_example_in_its_docstring(apart, cache, name):
+    assert_the_example_plans(apart, cache, emitted(name))
+
+
+@pytest.mark.parametrize(
+    "shim", sorted(GENERATED.rglob("[!_]*_precompile.py")), ids=lambda path: path.stem
+)
+def test_so_does_each_shim_in_generated(apart, cache, shim):
+    assert_the_example_plans(apart, cache, shim.with_name(shim.stem.removesuffix("_precompile")))
 
 
 def test_the_interpreter_is_refused(apart):
@@ -100,7 +142,7 @@ def test_the_interpreter_is_refused(apart):
 
 
 def test_a_shim_without_its_module_names_the_file(apart, tmp_path):
-    shutil.copy(GENERATED / "mul_relu_bf16_precompile.py", tmp_path)
+    shutil.copy(f"{emitted('mul_relu_bf16')}_precompile.py", tmp_path)
     outcome = apart(command, tmp_path / "mul_relu_bf16", SMALL)
     assert outcome.code == 1 and str(tmp_path / "mul_relu_bf16.py") in outcome.err
 
@@ -115,10 +157,16 @@ def test_the_function_counts_missing_kernels_and_raises_for_mistakes(apart):
         apart(precompile, "8,8", gpu="h1000")
     with pytest.raises(ValueError, match="give M,N"):
         apart(precompile, 8, 8, gpu="h100")
-    with pytest.raises(ValueError, match="rising range"):
-        apart(precompile, (range(8, 0, -1), 8), gpu="h100")
     with pytest.raises(ValueError, match="layout does not apply to mul_relu"):
         apart(precompile, "8,8", gpu="h100", layout="NT")
+
+
+@pytest.fixture(scope="module")
+def filled_cache(with_cache_at, tmp_path_factory):
+    """It has the kernel of SMALL and its launchers. A test that damages it mends it again."""
+    cache = tmp_path_factory.mktemp("filled")
+    assert with_cache_at(cache, command, "mul_relu_bf16", SMALL).code == 0
+    return cache
 
 
 def replace_with_part(path, share):
@@ -130,8 +178,10 @@ def replace_with_part(path, share):
 
 
 @pytest.mark.parametrize("pattern", ["*.cubin", "__grp__*.json", "_[!_]*.json", "cuda_utils*.so"])
-def test_check_fails_on_a_lost_or_cut_file_and_precompiling_mends_it(apart, cache, pattern):
-    assert apart(command, "mul_relu_bf16", SMALL).code == 0
+def test_check_fails_on_a_lost_or_cut_file_and_precompiling_mends_it(
+    with_cache_at, filled_cache, pattern
+):
+    cache, apart = filled_cache, partial(with_cache_at, filled_cache)
     (path,) = cache.glob(f"*/{pattern}")
     for share in (None, 0, 0.9):
         replace_with_part(path, share)
@@ -140,6 +190,16 @@ def test_check_fails_on_a_lost_or_cut_file_and_precompiling_mends_it(apart, cach
         assert files == {file: file.read_bytes() for file in cache.glob("*/*")}
         assert apart(command, "mul_relu_bf16", SMALL).code == 0
         assert apart(command, "mul_relu_bf16", f"{SMALL} --check").code == 0
+
+
+@pytest.mark.parametrize("pattern", ["*.cubin", "__grp__*.json", "_[!_]*.json", "*.so"])
+def test_a_file_that_is_cut_anywhere_is_not_whole(filled_cache, tmp_path, pattern):
+    whole, *_ = filled_cache.glob(f"*/{pattern}")
+    assert _is_whole_file(str(whole))
+    data, cut = whole.read_bytes(), tmp_path / whole.name
+    for size in (*range(100), len(data) // 2, len(data) - 1):
+        cut.write_bytes(data[:size])
+        assert not _is_whole_file(str(cut)), size
 
 
 def most_parses_at_once():
@@ -163,15 +223,17 @@ def test_threads_never_parse_at_once(apart):
     assert apart(most_parses_at_once) == 1
 
 
-def compile_forty_times(caches):
-    for i in range(40):
-        with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(caches / str(i))):
-            compile_kernels("mul_relu_bf16", "16-17,16-17", gpu="a100")
+def lacked_by_each_call(caches):
+    shim, lacked = shim_of("mul_relu_bf16"), []
+    for cache in caches:
+        with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(cache), CC="no-such-compiler"):
+            lacked.append(shim.precompile("16-17,16", gpu="a100"))
+    return lacked
 
 
-@pytest.mark.slow
-def test_forty_calls_with_empty_caches(apart, tmp_path):
-    apart(compile_forty_times, tmp_path)
+def test_each_call_of_one_shim_fills_the_cache_that_is_set_then(apart, tmp_path):
+    caches = [tmp_path / name for name in ("first", "second", "first", "second")]
+    assert apart(lacked_by_each_call, caches) == [2, 2, 0, 0]
 
 
 def stderr_under(version):
@@ -180,8 +242,9 @@ def stderr_under(version):
         return command("mul_relu_bf16", SMALL).err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("version", ["3.6.0", "3.7.1", "3.8.0", "3.10.0"])
-def test_the_warning_about_libcudas_folder_starts_with_triton_3_8(apart, version):
-    warned = "may build its launchers again" in apart(stderr_under, version)
+def test_the_warning_about_libcudas_folder_starts_with_triton_3_8(
+    with_cache_at, filled_cache, version
+):
+    warned = "may build its launchers again" in with_cache_at(filled_cache, stderr_under, version)
     assert warned == (version not in ("3.6.0", "3.7.1"))

@@ -1,12 +1,11 @@
 """A shim plans exactly the kernels that the calls it stands for ask Triton for."""
 
-import re
 from contextlib import contextmanager
 from functools import partial
 
 import pytest
 import torch
-from shim_probes import GENERATED, command, launched, planned
+from shim_probes import launched, planned
 
 M, N, K = 200, 320, 256
 SHAPE = f"{M},{N},{K}"
@@ -257,12 +256,3 @@ def plan_inside(mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_the_callers_modes_neither_matter_nor_change(apart, mode):
     assert apart(plan_inside, mode) == apart(launched, "linear_bf16", deterministically)
-
-
-@pytest.mark.parametrize("path", sorted(GENERATED.glob("*_precompile.py")), ids=lambda p: p.stem)
-def test_every_shim_plans_the_shape_that_its_help_describes(apart, path):
-    name = path.stem.removesuffix("_precompile")
-    usage = apart(command, name, "--help").out
-    axes = re.search(r"([BMNK,]+):\s+each", usage)[1]
-    required = {flag: 2 for flag in ("top", "rank") if f" --{flag} " in usage}
-    assert apart(planned, name, re.sub("[BMNK]", "128", axes), gpu="a100", **required)

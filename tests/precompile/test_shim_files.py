@@ -1,19 +1,24 @@
 """How a shim finds its module and its engine, and what its files hold."""
 
+import ast
 import importlib
 import re
 import shutil
 import sys
 
 import pytest
-from shim_probes import command, load, planned, shim_of
+from shim_modules import COMMAND_OF, emitted, spec_of
+from shim_probes import command, load, planned
+
+from kgen.codegen import render
+from kgen.spec.names import _bound_names
 
 SHAPE = "64,128"
 CHECK = f"--gpu h100 --shape {SHAPE} --check"
-# What a shim of 0.1.0 had at its top level, besides Python's own modules and private names.
+# What a shim of each release had at its top level, besides Python's modules and private names.
 RELEASED_NAMES = {
-    *("Any", "Callable", "Collection", "GPUTarget", "Iterable", "Iterator", "Path", "Sequence"),
-    *("SimpleNamespace", "ThreadPoolExecutor", "cache", "get_cache_invalidating_env_vars"),
+    *("Any", "Callable", "GPUTarget", "Iterable", "Path", "Sequence", "SimpleNamespace"),
+    *("ThreadPoolExecutor", "cache", "get_cache_invalidating_env_vars"),
     *("mock", "precompile", "torch", "triton"),
 }
 
@@ -32,10 +37,8 @@ def test_a_renamed_pair_works_and_so_does_a_renamed_shim(apart, form, tmp_path):
 
 
 @pytest.mark.parametrize("file", ["_kgen_precompile.py", "_kgen_runtime.py"])
-def test_a_shared_file_of_another_version_is_refused_in_its_folder_alone(
-    apart, shared, tmp_path, file
-):
-    good = shared("mul_relu_bf16")
+def test_a_shared_file_of_another_version_is_refused_in_its_folder_alone(apart, tmp_path, file):
+    good = emitted("mul_relu_bf16", shared=True)
     stale = copy_of(good, tmp_path / "stale")
     path = stale.with_name(file)
     path.write_text(re.sub(r'(?m)^_VERSION = "\w+"', '_VERSION = "0"', path.read_text()))
@@ -45,8 +48,8 @@ def test_a_shared_file_of_another_version_is_refused_in_its_folder_alone(
     assert apart(planned, good, SHAPE, gpu="h100")
 
 
-def test_a_missing_runtime_is_named(apart, shared, tmp_path):
-    module = copy_of(shared("mul_relu_bf16"), tmp_path / "copy")
+def test_a_missing_runtime_is_named(apart, tmp_path):
+    module = copy_of(emitted("mul_relu_bf16", shared=True), tmp_path / "copy")
     module.with_name("_kgen_runtime.py").unlink()
     outcome = apart(command, module, CHECK)
     assert outcome[:2] == (1, "") and "_kgen_runtime" in outcome.err
@@ -66,18 +69,34 @@ def test_the_programs_own_module_keeps_its_machine(apart, form):
         apart(call_on_the_cpu_after_precompiling, form("mul_relu_bf16"))
 
 
-def public_names(name):
-    return {each for each in vars(shim_of(name)) if not each.startswith("_")}
+def top_level_names(text):
+    return set(_bound_names(ast.parse(text)))
 
 
-def test_no_name_that_a_release_allowed_is_taken(apart, form):
-    assert apart(public_names, form("mm_bf16")) - sys.stdlib_module_names <= RELEASED_NAMES
+@pytest.mark.parametrize("shared", [False, True], ids=["single", "shared"])
+@pytest.mark.parametrize("name", COMMAND_OF)
+def test_no_name_that_a_release_allowed_is_taken(name, shared):
+    names = top_level_names(render.render_shim(spec_of(name, shared)))
+    public = {each for each in names if not each.startswith("_")}
+    assert public - sys.stdlib_module_names <= RELEASED_NAMES
 
 
-@pytest.mark.slow
-def test_shared_shims_and_their_engine_have_no_long_line(shared):
-    names = ("linear_bf16", "linear_gelu_tanh_bf16", "swiglu_bf16", "addmm_row_bf16", "mm_bf16")
-    folder, *_ = (shared(name).parent for name in names)
-    texts = [(folder / f"{name}_precompile.py").read_text() for name in ("_kgen", *names)]
-    lines = "".join(texts).splitlines()
-    assert all(len(line) <= 88 for line in lines if not line.startswith("# Generated"))
+@pytest.mark.parametrize(
+    ("name", "own_families"),
+    [
+        ("mm_bf16", set()),
+        ("linear_cross_entropy_bf16", {"_LossFamily"}),
+        ("linear_lora_bf16", {"_AdapterFamily"}),
+        ("linear_int4_lora_bf16", {"_QuantisedFamily", "_AdapterFamily"}),
+    ],
+)
+def test_a_shim_holds_no_family_but_its_own(name, own_families):
+    names = top_level_names(render.render_shim(spec_of(name)))
+    assert {each for each in names if each.endswith("Family")} == {"_PlainFamily", *own_families}
+    assert ("_chunk_rows" in names) == ("_LossFamily" in own_families)
+
+
+def test_shared_shims_and_their_engine_have_no_long_line():
+    shims = [render.render_shim(spec_of(name, shared=True)) for name in COMMAND_OF]
+    lines = "".join(map(render.formatted, [render.render_precompile(), *shims])).splitlines()
+    assert [line for line in lines if len(line) > 88] == []

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from shim_probes import command, launched, planned
+from shim_probes import launched, planned
 
 BF16, N, K = torch.bfloat16, 384, 512
 ROWS = [range(1, 20), range(4096, 4097)]
@@ -32,9 +32,3 @@ def test_flags_describe_the_call(apart, form, name, rank, dropout):
     flags = {"backward": True, "grad": "dense", "frozen": "weight", "lora_input": dropout}
     found = apart(planned, path, [(each, N, K) for each in ROWS], gpu="h100", rank=rank, **flags)
     assert found == apart(launched, path, partial(train, name, rank, dropout))
-
-
-@pytest.mark.parametrize("flags, message", [("", "required: --rank"), ("--rank 0", "rank must be")])
-def test_a_mistake_is_refused(apart, flags, message):
-    outcome = apart(command, "linear_lora_bf16", f"--gpu h100 --shape 8,8,8 {flags}")
-    assert outcome.code == 2 and message in outcome.err

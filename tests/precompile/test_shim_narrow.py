@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from shim_probes import command, launched, planned
+from shim_probes import launched, planned
 
 BF16, N, K = torch.bfloat16, 384, 512
 STORED = {"fp8": (K, torch.float8_e4m3fn), "int8": (K, torch.int8), "int4": (K // 8, torch.int32)}
@@ -46,12 +46,3 @@ def test_scales_may_be_repeated(apart):
 @pytest.mark.slow
 def test_all_numbers_of_rows_share_a_few_dozen_kernels(apart):
     assert len(apart(planned, "linear_int4_bf16", ["1-4096,4096,4096"], gpu="h100")) < 60
-
-
-@pytest.mark.parametrize(
-    "flags, message",
-    [("--shape 8,8,192", "K must be a multiple"), ("--shape 8,8,8 --scales 16", "invalid choice")],
-)
-def test_a_mistake_is_refused(apart, flags, message):
-    outcome = apart(command, "linear_int4_bf16", f"--gpu h100 {flags}")
-    assert outcome.code == 2 and message in outcome.err

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from shim_probes import known_gpus
+
+from kgen.runtime.precompile.gpus import _TARGET_GPUS
 
 SHAPE = "1-300,256,512"
 
@@ -25,7 +26,7 @@ def python(*arguments, **environment):
 def test_training_over_every_m_compiles_nothing(cache, form):
     card = torch.cuda.get_device_properties(0)
     own = (f"sm_{card.major}{card.minor}", card.multi_processor_count)
-    names = [name for name, gpu in known_gpus().items() if gpu[:2] == own]
+    names = [name for name, gpu in _TARGET_GPUS.items() if (gpu.arch, gpu.sms) == own]
     if not names:
         pytest.skip(f"--gpu has no name for {card.name}")
 

@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 import torch
 from own_calls import experts, grouped_mm, loss
-from shim_probes import command, launched, planned
+from shim_modules import emitted
+from shim_probes import launched, planned
 
 LOSS, GROUPED, EXPERTS = "linear_cross_entropy_bf16", "grouped_mm_bf16", "experts_bf16"
 CALLS = {LOSS: loss, GROUPED: grouped_mm, EXPERTS: experts}
@@ -33,6 +34,8 @@ CASES = {
     "loss": same(LOSS),
     "loss in chunks": same(LOSS, **CHUNKS),
     "smoothing": (LOSS, {"label_smoothing": True}, {"label_smoothing": 0.1}),
+    "class weights": (LOSS, {"class_weights": True}, {"weight": torch.ones(320).bfloat16()}),
+    "probabilities": same(LOSS, probabilities=True),
     "no bias": (LOSS, CHUNKS | {"no_bias": True}, CHUNKS | {"bias": False}),
     "frozen head": same(LOSS, frozen=["linear_weight", "linear_bias"]),
     "head alone": same(LOSS, frozen=["input"], **CHUNKS),
@@ -65,9 +68,9 @@ def test_flags_describe_the_call(apart, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["loss in chunks", "along K", "int32"])
-def test_a_shared_shim_does_the_same(apart, shared, case):
+def test_a_shared_shim_does_the_same(apart, case):
     name, flags, keywords = CASES[case]
-    assert_exact(apart, shared(name), name, SHAPES[name], flags, keywords)
+    assert_exact(apart, emitted(name, shared=True), name, SHAPES[name], flags, keywords)
 
 
 @pytest.mark.slow
@@ -97,6 +100,14 @@ def test_a_range_of_tokens_with_a_step_is_covered(apart):
     assert set() < wanted <= plan(apart, LOSS, shape, **flags)
 
 
+@pytest.mark.slow
+def test_chunks_that_hold_an_epilogues_slopes_are_covered(apart):
+    shape, scratch = (range(60, 70), 320, 64), {"max_scratch": 32 * 320 * (10 + 4)}
+    flags = scratch | {"dtype": "fp32", "label_smoothing": True}
+    keywords = scratch | {"dtype": FP32, "label_smoothing": 0.1, "cap": 30.0}
+    assert_exact(apart, "capped_loss", LOSS, shape, flags, keywords)
+
+
 def deterministically(module):
     torch.use_deterministic_algorithms(True)
     try:
@@ -109,23 +120,3 @@ def test_a_deterministic_loss_needs_no_flag(apart):
     assert (
         set() < apart(launched, LOSS, deterministically) < plan(apart, LOSS, SHAPES[LOSS], **CHUNKS)
     )
-
-
-@pytest.mark.parametrize(
-    ("name", "flags", "message"),
-    [
-        (LOSS, "--shape 8,8,8 --max-scratch 0", "max_scratch must be an int from 1 up"),
-        (LOSS, "--shape 8,8,8 --backward --grad transposed", "invalid choice"),
-        (EXPERTS, "--shape 2,8,8,8", "--top must be"),
-        (EXPERTS, "--shape 2,8,8,8 --top 0", "top must be"),
-    ],
-)
-def test_a_mistake_is_refused_before_any_planning(apart, name, flags, message):
-    outcome = apart(command, name, f"--gpu h100 {flags}")
-    assert outcome.code == 2 and message in outcome.err and "planning" not in outcome.err
-
-
-@pytest.mark.parametrize("flags", [{}, {"top": "2"}], ids=["none", "text"])
-def test_the_function_needs_a_number_for_top(apart, flags):
-    with pytest.raises(ValueError, match="top must be"):
-        plan(apart, EXPERTS, SHAPES[EXPERTS], **flags)
