@@ -99,6 +99,20 @@ def against_liger(job: Job) -> Iterator[Timing]:
     yield Timing("liger", *time_eagerly(*calls))
 
 
+def against_torchs_loss(job: Job) -> Iterator[Timing]:
+    """F.linear_cross_entropy as it comes, and in chunks. Neither side runs in a CUDA graph."""
+
+    def theirs(options: object, tensors: Tensors) -> Tensor:
+        return torch.nn.functional.linear_cross_entropy(**tensors, options=options).float()
+
+    inputs = make_inputs(job), make_grad(job)
+    ours = partial(step, contender(job, job.target), *inputs)
+    options = {"torch_op": None, "torch_op_chunked": torch.nn.LinearCrossEntropyOptions()}
+    for name in map(str, job.baselines):
+        call = partial(step, partial(theirs, options[name]), *inputs)
+        yield Timing(name, *time_eagerly(call, ours))
+
+
 def masked_loss(job: Job) -> Iterator[Timing]:
     """The loss with tokens ignored at random, against itself with none."""
     tensors, grad = make_inputs(job), make_grad(job)

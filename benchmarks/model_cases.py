@@ -16,7 +16,7 @@ class ModelJob:
     target: str  # A config in models/.
     case: Case
     choices: tuple[str, ...]  # Of fp32, lora and liger.
-    baselines: tuple[str, ...]  # Of unchanged and liger.
+    baselines: tuple[str, ...]  # Of unchanged, compile and liger.
     tf32 = False
 
     @property

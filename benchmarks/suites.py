@@ -28,7 +28,7 @@ from kgen.vendor.files import generate, read_spec
 FOLDER = Path(__file__).parent
 CASE_FILES = ("speed-cases.csv", "further-cases.csv")
 DROPOUTS = {"peft": 0.0, "peft_dropout": 0.05}
-WITH_BACKWARD = {"training", "backward_function", "memory", "liger", "masked"}
+WITH_BACKWARD = {"training", "backward_function", "memory", "liger", "masked", "torch_loss"}
 WITH_BACKWARD |= {"trained_layer", "experts_memory", *DROPOUTS}
 EXPERTS = ("experts_layer", "trained_layer", "experts_memory")
 MODELS = ("model", "model_memory")
@@ -137,6 +137,7 @@ def _job(suite: Suite, case: Case, modules: Modules) -> Job:
 def by_method(job: Job) -> Iterator[Timing]:
     from methods import (
         against_liger,
+        against_torchs_loss,
         backward_function,
         host_time,
         layer_time,
@@ -166,13 +167,23 @@ def by_method(job: Job) -> Iterator[Timing]:
 
         return against_peft(job, DROPOUTS[method])
     own = {"backward_function": backward_function, "memory": peak_memory, "liger": against_liger}
-    own["masked"] = masked_loss
+    own |= {"masked": masked_loss, "torch_loss": against_torchs_loss}
     return own.get(method, device_time)(job)
 
 
 def _missing(words: Sequence[str]) -> str | None:
     packages = [NEEDS[word] for word in words if word in NEEDS]
     return next((package for package in packages if not importlib.util.find_spec(package)), None)
+
+
+def _why_skipped(method: str) -> str | None:
+    import torch
+
+    if package := _missing([method]):
+        return f"{package} is not installed"
+    if method == "torch_loss" and not hasattr(torch.nn.functional, "linear_cross_entropy"):
+        return f"torch {torch.__version__} has no F.linear_cross_entropy"
+    return None
 
 
 def _model_jobs(name: str) -> Iterator[ModelJob]:
@@ -224,8 +235,8 @@ def run(
             raise UsageError("--modules cannot run the model suites. Choose others by --suite")
     machine.require_gpu()
     for name in list(names):
-        if package := _missing([SUITES[name].method]):
-            click.echo(f"Skipped {name}: {package} is not installed", err=True)
+        if reason := _why_skipped(SUITES[name].method):
+            click.echo(f"Skipped {name}: {reason}", err=True)
             names.remove(name)
     models = [job for name in names for job in _model_jobs(name)]
     if not models and all(SUITES[name].method in MODELS for name in names):

@@ -1,4 +1,4 @@
-"""Times a swapped model against the unchanged one, and against Liger's."""
+"""Times a swapped model against the unchanged one, against that compiled, and against Liger's."""
 
 import copy
 import gc
@@ -18,6 +18,7 @@ from model_cases import ModelJob
 from torch import Tensor, nn
 
 from kgen.cli import main
+from kgen.measure.compiling import pin_triton
 from kgen.measure.results import Timing
 from kgen.measure.timing import time_eagerly
 
@@ -40,6 +41,7 @@ class Side:
         if name == "liger" or (name == "kgen" and "liger" in job.choices):
             self.patches = _apply_liger(self.model, with_loss=name == "liger")
         self.report = adopt(job.config)(self.model) if name == "kgen" else None
+        self.loss = _compiled(self.model) if name == "compile" else partial(_loss, self.model)
         generator = torch.Generator().manual_seed(0)
         shape, vocabulary = (job.case.m, job.case.n), model.config.vocab_size
         self.tokens = torch.randint(vocabulary, shape, generator=generator).to(DEVICE)
@@ -52,7 +54,7 @@ class Side:
         self.model.zero_grad()
         is_cast = bool({"fp32", "lora"} & set(self.job.choices))
         with self.patches(), torch.autocast(DEVICE, torch.bfloat16, enabled=is_cast):
-            loss = self.model(input_ids=self.tokens, labels=self.tokens, use_cache=False).loss
+            loss = self.loss(self.tokens)
         loss.backward()
         return loss.detach()
 
@@ -118,12 +120,35 @@ def build(job: ModelJob) -> nn.Module:
     return model.train(job.backward)
 
 
+def _loss(model: nn.Module, tokens: Tensor) -> Tensor:
+    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+def _compiled(model: Any) -> Callable[[Tensor], Tensor]:
+    """Compiles each block, and the head with its loss. Blocks that are alike share one graph."""
+    pin_triton()
+    llama = _without_peft(model)
+    for block in llama.model.layers:
+        block.compile(dynamic=False)
+    loss = partial(llama.loss_function, vocab_size=llama.config.vocab_size)
+
+    @torch.compile(dynamic=False)
+    def head(hidden: Tensor, tokens: Tensor) -> Tensor:
+        return loss(llama.lm_head(hidden), tokens)
+
+    return lambda tokens: head(llama.model(tokens, use_cache=False).last_hidden_state, tokens)
+
+
+def _without_peft(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def _apply_liger(model: Any, with_loss: bool) -> Callable[[], AbstractContextManager]:
     """Liger patches transformers itself too. Returns those patches, for this model's calls."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama
     from transformers.models.llama import modeling_llama
 
-    llama = model.get_base_model() if hasattr(model, "get_base_model") else model
+    llama = _without_peft(model)
     names = vars(modeling_llama)
     before = dict(names)
     apply_liger_kernel_to_llama(fused_linear_cross_entropy=with_loss, model=llama)

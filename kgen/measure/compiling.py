@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 
 def compile_ahead(jobs: Sequence[Job], advance: Callable[[], None]) -> dict[Job, str]:
     """Calls each job's functions once. Returns the error of each job whose module raised."""
-    _pin_triton()
+    pin_triton()
     if len(jobs) < MIN_JOBS:
         return {}
     waiting, errors = _spread(jobs), dict[Job, str]()
@@ -75,7 +75,7 @@ def _call(job: Job, which: Target | str) -> None:
     torch.cuda.synchronize()
 
 
-def _pin_triton() -> None:
+def pin_triton() -> None:
     """Inductor moves both on its first compile, after which our kernels would miss the cache."""
     os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
     if torch.version.cuda:

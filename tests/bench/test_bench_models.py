@@ -15,11 +15,29 @@ import whole_models  # noqa: E402
 
 pytestmark = pytest.mark.slow
 TINY = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64}
-TINY |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+TINY |= {"num_hidden_layers": 3, "num_attention_heads": 2}
 
 
 @pytest.fixture
-def bench(fake_gpu, tmp_path, monkeypatch):
+def graphs(monkeypatch):
+    """Collects each graph that torch.compile captures, and runs it as it is."""
+
+    def backend(graph, inputs):
+        captured.append(graph)
+        return graph.forward
+
+    def compile(function=None, **options):
+        return real(function, **options | {"backend": backend})
+
+    captured, real = [], torch.compile
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", compile)
+    monkeypatch.setattr(whole_models, "pin_triton", lambda: None)
+    return captured
+
+
+@pytest.fixture
+def bench(graphs, fake_gpu, tmp_path, monkeypatch):
     (tmp_path / "models").mkdir()
     (tmp_path / "models/tiny.json").write_text(json.dumps(TINY))
     rows = "model_step,tiny,2,8,", "model_lora,tiny,2,8,lora", "model_token,tiny,1,1,"
@@ -35,8 +53,17 @@ def bench(fake_gpu, tmp_path, monkeypatch):
 
 def test_each_model_is_held_to_its_floor(bench):
     result = bench("model")
-    assert result.output.count("10.0   1.20") == 3, result.output
+    assert result.output.count("10.0   1.20") == 5, result.output
     assert result.exit_code == 1 and result.output.endswith("under a floor: model_lora\n")
+
+
+@pytest.mark.parametrize("suite, blocks", [("model_step", 1), ("model_lora", 2)])
+def test_compile_takes_one_graph_for_the_head_and_one_for_like_blocks(bench, graphs, suite, blocks):
+    """Under LoRA, the first block's input needs no gradient. A later run compiles nothing."""
+    for _ in range(2):
+        result = bench(suite)
+        assert "compile" in result.output and "FAILED" not in result.output, result.output
+        assert ["cross_entropy" in x.code for x in graphs] == [False] * blocks + [True]
 
 
 def test_a_wrong_gradient_is_not_timed(bench, monkeypatch):

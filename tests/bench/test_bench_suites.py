@@ -11,6 +11,7 @@ import paths
 import pytest
 import suites
 import torch
+import torch.nn.functional as F
 from click.testing import CliRunner
 from unlisted import draw_batched, draw_medium, unlisted_cases
 
@@ -116,6 +117,32 @@ def test_a_layer_is_timed_on_one_token(fake_gpu, tmp_path, monkeypatch, suite):
     monkeypatch.setattr(methods, "HOST_ROUNDS", 1)
     (timing,) = suites.by_method(replace(job, case=replace(job.case, n=64, k=32)))
     assert timing.ratio == pytest.approx(2) and torch.is_grad_enabled()
+
+
+@pytest.fixture
+def torch_loss(fake_gpu, tmp_path, monkeypatch):
+    cases = tmp_path / "cases.csv"
+    cases.write_text("suite,op,dtype,m,n,k\nloss_torch,linear_cross_entropy,bf16,24,72,16\n")
+    monkeypatch.setattr(suites, "CASE_FILES", [cases])
+    return lambda: CliRunner().invoke(suites.main, ["--suite", "loss_torch"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="needs torch 2.13")
+def test_torchs_own_loss_is_timed_whole_and_in_chunks(torch_loss, monkeypatch):
+    def time_eagerly(theirs, ours):
+        torch.testing.assert_close(theirs(), ours(), atol=0.02, rtol=0.02)
+        return 12, 10
+
+    monkeypatch.setattr(methods, "time_eagerly", time_eagerly)
+    result = torch_loss()
+    assert result.exit_code == 0 and result.output.count("10.0   1.20") == 2, result.output
+    assert "torch_op_chunked" in result.output
+
+
+def test_a_torch_without_that_loss_skips_its_suite(torch_loss, monkeypatch):
+    monkeypatch.delattr(F, "linear_cross_entropy", raising=False)
+    assert "Skipped loss_torch: torch " in torch_loss().output
 
 
 def test_a_name_chooses_its_family():

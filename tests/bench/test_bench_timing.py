@@ -36,7 +36,7 @@ def pools(monkeypatch):
 
     monkeypatch.setattr(compiling, "ProcessPoolExecutor", pool)
     monkeypatch.setattr(compiling, "free_memory", lambda: 80 * 2**30)
-    monkeypatch.setattr(compiling, "_pin_triton", lambda: None)
+    monkeypatch.setattr(compiling, "pin_triton", lambda: None)
     monkeypatch.setattr(compiling.os, "cpu_count", lambda: 4)
     return started
 
