@@ -28,6 +28,8 @@ def _train(function, tensors, **others):
 def loss(module, m, n, k, bias=True, frozen=(), dtype=BF16, layout="NT", **options):
     shapes = {"input": (m, k), "linear_weight": (n, k)} | ({"linear_bias": (n,)} if bias else {})
     tensors, target = _new(frozen, dtype, **shapes), torch.zeros(m, dtype=torch.int64)
+    if options.pop("probabilities", False):
+        target = torch.zeros(m, n)
     if layout == "NN":
         tensors["linear_weight"] = _transposed(tensors["linear_weight"])
     for reduction in ("mean", "sum", "none"):

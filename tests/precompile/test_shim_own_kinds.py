@@ -33,6 +33,8 @@ CASES = {
     "loss": same(LOSS),
     "loss in chunks": same(LOSS, **CHUNKS),
     "smoothing": (LOSS, {"label_smoothing": True}, {"label_smoothing": 0.1}),
+    "class weights": (LOSS, CHUNKS | {"class_weights": True}, CHUNKS | {"weight": torch.ones(320)}),
+    "probabilities": same(LOSS, probabilities=True),
     "no bias": (LOSS, CHUNKS | {"no_bias": True}, CHUNKS | {"bias": False}),
     "frozen head": same(LOSS, frozen=["linear_weight", "linear_bias"]),
     "head alone": same(LOSS, frozen=["input"], **CHUNKS),
