@@ -78,6 +78,11 @@ def lora(module):
     train(module.linear_lora(trained(S, S), new(S, S), trained(RANK, S), trained(S, RANK), new(S)))
 
 
+def lora_in_float32(module):
+    shapes = (S, S), (S, S), (RANK, S), (S, RANK)
+    module.linear_lora(*(new(*shape, dtype=FP32) for shape in shapes))
+
+
 def loss(module):
     """Two chunks, so that the head's gradient is both stored and added to."""
     tensors = trained(2 * S, S), trained(S, S), torch.zeros(2 * S, dtype=torch.int64)
@@ -133,6 +138,7 @@ CASES = {
     "int8": Case("linear --weights int8", narrow, slices=True),
     "int4": Case("linear --weights int4", narrow, slices=True),
     "lora": Case("linear --lora", lora, slices=True),
+    "lora in fp32": Case("linear --lora --dtype fp32", lora_in_float32, may_spill=True),
     "int4 with lora": Case("linear --weights int4 --lora", narrow),
     "loss": Case("linear_cross_entropy", loss, slices=True, may_spill=True),
     "loss in inference": Case(
