@@ -31,7 +31,7 @@ def loss(
     shapes = {"input": (m, k), "linear_weight": (n, k)} | ({"linear_bias": (n,)} if bias else {})
     tensors, target = _new(frozen, dtype, **shapes), torch.zeros(m, dtype=torch.int64)
     if probabilities:
-        target = torch.zeros(m, n, dtype=dtype)
+        target = torch.zeros(m, n)
     if layout == "NN":
         tensors["linear_weight"] = _transposed(tensors["linear_weight"])
     for reduction in ("mean", "sum", "none"):

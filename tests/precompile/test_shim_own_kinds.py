@@ -34,7 +34,7 @@ CASES = {
     "loss": same(LOSS),
     "loss in chunks": same(LOSS, **CHUNKS),
     "smoothing": (LOSS, {"label_smoothing": True}, {"label_smoothing": 0.1}),
-    "class weights": (LOSS, {"class_weights": True}, {"weight": torch.ones(320).bfloat16()}),
+    "class weights": (LOSS, CHUNKS | {"class_weights": True}, CHUNKS | {"weight": torch.ones(320)}),
     "probabilities": same(LOSS, probabilities=True),
     "no bias": (LOSS, CHUNKS | {"no_bias": True}, CHUNKS | {"bias": False}),
     "frozen head": same(LOSS, frozen=["linear_weight", "linear_bias"]),
