@@ -1,37 +1,33 @@
-"""From a Spec to the source of its files, before Black lays it out."""
+"""From a Spec to the source of its files: describe, render, link, and at last run Black."""
 
+import ast
 import functools
 import hashlib
 import re
-from dataclasses import replace
 from typing import Any
 
 import jinja2
 
-from kgen.codegen import identifiers, shim, tuned_table
-from kgen.codegen.backward import Backward
+from kgen.codegen import link, shim, tuned_table
+from kgen.codegen.families import FAMILIES, family_of
 from kgen.codegen.filters import FILTERS
-from kgen.codegen.formats import format_of, loop_format_of
-from kgen.codegen.holdings import Holdings, holdings
-from kgen.codegen.link import link
-from kgen.codegen.variables import Side, Variables
+from kgen.codegen.fused import fused_of
+from kgen.codegen.public import Public
 from kgen.spec import interface
 from kgen.spec.adoption import Adoption
-from kgen.spec.flags import canonical_command
-from kgen.spec.variant import BIAS_SHAPES, DTYPES, Spec
+from kgen.spec.variant import DTYPES, Spec
 from kgen.spec.weights import WEIGHTS
 
 _HASH_PLACE = "<<hash>>"
-_MODULE = "modules/module.py.jinja"
 # Black and ruff break a long `a, b = x, y` alike only if its right side has brackets.
 _LONG_UNPACKING = re.compile(r"^(?=.{89})( +[\w.]+(?:, [\w.]+)+ = )([^#\n]*[\w)\]])$", re.MULTILINE)
+_LEFT_BY_AN_EMPTY_MACRO = re.compile(r"^ +\n", re.MULTILINE)
 
 
 def render_module(spec: Spec) -> str:
-    if not spec.shared:
-        return _hashed(_render(_MODULE, spec))
-    text = _render(_MODULE, spec, runtime_version=_hash(_runtime()))
-    return _hashed(identifiers.qualified(text, identifiers.defined(_runtime()), "_rt"))
+    if spec.shared:
+        return _hashed(link.bind(_unlinked_module(spec, _hash(_runtime())), owner="_rt"))
+    return _hashed(link.link(_unlinked_module(spec)))
 
 
 def render_runtime() -> str:
@@ -40,32 +36,37 @@ def render_runtime() -> str:
 
 def render_meaning(spec: Spec) -> str:
     """The module's `_in_torch` alone. Its only global is `torch`."""
-    return _render("ops/in_torch.py.jinja", spec)
+    functions = ast.parse(_unlinked_module(spec)).body
+    return next(ast.unparse(x) for x in functions if getattr(x, "name", "") == "_in_torch")
 
 
 def render_shim(spec: Spec) -> str:
     family = shim.family(spec)
-    template = _environment().get_template("shim.py.jinja")
-    text = template.render(
+    text = _render(
+        "shim",
         spec=spec,
         module_facts=shim.module_facts(spec),
         family=family,
         family_facts=shim.family_facts(spec),
         families=[family, shim.ADAPTER] if spec.lora else [family],
         example_flags=shim.example_flags(spec),
-        engine_version=_hash(_engine()),
+        engine_version=_hash(_shim_engine()) if spec.shared else "",
     )
-    return link(text)
+    return link.link(text)
 
 
 def render_precompile() -> str:
-    return _hashed(_engine())
+    return _hashed(_shim_engine())
 
 
 def render_swap(adoption: Adoption) -> str:
-    template = _environment().get_template("swap/swap.py.jinja")
-    groups = WEIGHTS[adoption.weights].groups if adoption.weights else ()
-    return template.render(adoption=adoption, groups=groups, engine_version=_hash(_swap_engine()))
+    return _render(
+        "swap",
+        adoption=adoption,
+        dtypes=[f"torch.{DTYPES[dtype]}" for dtype in adoption.dtypes],
+        groups=WEIGHTS[adoption.weights].groups if adoption.weights else (),
+        engine_version=_hash(_swap_engine()),
+    )
 
 
 def render_swap_engine() -> str:
@@ -75,23 +76,44 @@ def render_swap_engine() -> str:
 def formatted(text: str) -> str:
     import black  # Slow to import, and only a file that is written or shown needs it.
 
-    return black.format_str(_LONG_UNPACKING.sub(r"\1(\2)", text), mode=black.Mode())
+    # The runtime is laid out already, and is most of the text.
+    own, copied = link.without_copies(text)
+    own = black.format_str(_LONG_UNPACKING.sub(r"\1(\2)", own), mode=black.Mode())
+    return link.with_copies(own, copied)
+
+
+def _unlinked_module(spec: Spec, runtime_version: str = "") -> str:
+    family = family_of(spec)
+    return _render(
+        f"families/{family}",
+        spec=spec,
+        op=spec.op,
+        name=spec.function,
+        epilogue=spec.epilogue,
+        fused=fused_of(spec),
+        public=Public(spec),
+        has_half=spec.dtype != "fp32",
+        has_float32="fp32" in spec.dtypes,
+        tuned_rows=[tuned_table.row(entry) for entry in spec.tuning],
+        has_torch_rows=any(entry.schedule.backend == "aten" for entry in spec.tuning),
+        runtime_version=runtime_version,
+        **FAMILIES[family](spec)._asdict(),
+    )
 
 
 @functools.cache
 def _runtime() -> str:
-    return _environment().get_template("modules/runtime.py.jinja").render(holds=Holdings())
+    return link.link(_render("runtime", files=link.files_for_modules()), whole=True)
 
 
 @functools.cache
-def _engine() -> str:
-    template = _environment().get_template("shim_engine.py.jinja")
-    return link(template.render(families=shim.ALL_FAMILIES))
+def _shim_engine() -> str:
+    return link.link(_render("shim_engine", families=shim.ALL_FAMILIES))
 
 
 @functools.cache
 def _swap_engine() -> str:
-    return link(_environment().get_template("swap/engine.py.jinja").render())
+    return link.link(_render("swap_engine"))
 
 
 def _hash(text: str) -> str:
@@ -102,47 +124,14 @@ def _hashed(text: str) -> str:
     return text.replace(_HASH_PLACE, _hash(text))
 
 
-@functools.lru_cache(256)
-def _name_inputs(spec: Spec) -> dict[str, Side]:
-    """Each input keeps the user's name, unless the module has a use of its own for it."""
-    if spec.epilogue is None or not spec.epilogue.inputs:
-        return {}
-    inputs = spec.epilogue.inputs
-    stand_ins = {item.name: Side(f"_{i}", f"_{i}", item.form) for i, item in enumerate(inputs)}
-    # As one file, so that the runtime's names count too.
-    draft = _render(_MODULE, replace(spec, shared=False), stand_ins, draft=True)
-    taken, labels, sides = identifiers.used(draft), {item.name for item in inputs}, {}
-    for item in inputs:
-        name = item.name
-        while _spellings(name) & (taken | labels - {item.name}):
-            name += "_in"
-        taken |= _spellings(name)
-        sides[item.name] = Side(item.name, name, item.form)
-    return sides
+def _render(template: str, /, **variables: Any) -> str:
+    text = _environment().get_template(f"{template}.py.jinja").render(variables)
+    return _LEFT_BY_AN_EMPTY_MACRO.sub("", text)
 
 
-def _spellings(name: str) -> set[str]:
-    """Every variable that the templates derive from an input's name."""
-    return {name, f"d_{name}", f"needs_{name}", f"{name}_block"}
-
-
-def _render(template: str, spec: Spec, sides: dict[str, Side] | None = None, **extra: Any) -> str:
-    back = Backward(Variables(spec, sides or _name_inputs(spec)))
-    context: dict[str, Any] = {
-        "spec": spec,
-        "op": spec.op,
-        "epilogue": spec.epilogue,
-        "weights": spec.weights,
-        "v": back.v,
-        "back": back,
-        "holds": holdings(back),
-        "format": format_of(spec),
-        "loop_format": loop_format_of(spec),
-        "half": spec.dtype != "fp32",
-        "draft": False,
-        "command_for": lambda **changes: canonical_command(replace(spec, **changes)),
-    }
-    return _environment().get_template(template).render(context | extra)
+def _placed(value: Any) -> Any:
+    """A macro's lines start where its call stands, and end with the call's own line."""
+    return value.strip() if isinstance(value, str) and value.endswith("\n") else value
 
 
 @functools.cache
@@ -155,9 +144,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
+        finalize=_placed,
     )
-    environment.globals.update(BIAS_SHAPES=BIAS_SHAPES, DTYPES=DTYPES, code_hash=_HASH_PLACE)
-    environment.globals.update(interface=interface, tuned_row=tuned_table.row)
+    environment.globals.update(code_hash=_HASH_PLACE, interface=interface)
     environment.filters.update(FILTERS)
-    environment.policies["json.dumps_kwargs"] = {}  # Jinja would sort a dict's keys.
     return environment

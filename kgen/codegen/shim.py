@@ -25,7 +25,7 @@ OWN_FAMILIES = {
     "loss": Family("loss", "_LossFamily"),
     "grouped_mm": Family("grouped_mm", "_GroupedFamily"),
     "experts": Family("experts", "_ExpertsFamily"),
-    "narrow": Family("quantised", "_QuantisedFamily"),
+    "quantised": Family("quantised", "_QuantisedFamily"),
 }
 ALL_FAMILIES = PLAIN, *OWN_FAMILIES.values(), ADAPTER
 
@@ -82,7 +82,7 @@ def module_facts(spec: Spec) -> dict[str, object]:
         "op": _other_name(spec),
         "flags": _flags(spec),
     }
-    if spec.op.kind == "loss":  # Its result has no transpose.
+    if spec.op.family == "loss":  # Its result has no transpose.
         facts["grads"] = ["dense", "sum"]
     return {name: value for name, value in facts.items() if value}
 
@@ -143,7 +143,7 @@ def _other_name(spec: Spec) -> str | None:
 def _flags(spec: Spec) -> list[str]:
     """In the order of --help."""
     op = spec.op
-    is_half, is_loss = spec.dtype != "fp32", op.kind == "loss"
+    is_half, is_loss = spec.dtype != "fp32", op.family == "loss"
     applies = {
         "layout": op.product and op.family != "experts" and not spec.weights,
         "dtype": spec.dtype == "any",

@@ -6,7 +6,6 @@ from typing import Literal
 
 from kgen.epilogue.gradients import GRAD, differentiate
 from kgen.epilogue.graph import names_in
-from kgen.epilogue.helpers import with_dependencies
 from kgen.epilogue.inputs import Input, parse_inputs
 from kgen.epilogue.parse import parse
 from kgen.epilogue.printing import Body, print_body
@@ -45,11 +44,6 @@ class Epilogue:
     def gradients_approximate(self) -> bool:
         """Whether `_epilogue_gradients` takes FAST."""
         return self.gradients.approximates
-
-    def helpers(self, backward: bool) -> list[str]:
-        """The helper functions to write ahead of `_epilogue`, by their templates' names."""
-        called = self.value.helpers | self.gradients.helpers if backward else self.value.helpers
-        return with_dependencies(called)
 
     def in_torch(self, names: Mapping[str, str]) -> str:
         """One Python expression of torch ops, whose only global is `torch`.

@@ -13,7 +13,7 @@ _CHOICE, _COMPARISON, _BITWISE, _SUM, _PRODUCT, _SIGN, _ATOM = range(7)  # Pytho
 _INFIX = {"&": _BITWISE, "|": _BITWISE, "+": _SUM, "-": _SUM, "*": _PRODUCT, "/": _PRODUCT}
 _INFIX |= dict.fromkeys(COMPARISONS, _COMPARISON)
 
-# Any other function is the helper of its own name, in templates/epilogue/functions/.
+# Any other function is the helper of its own name, in kgen/runtime/kernels/elementwise.py.
 _EXACT = {
     op: f"tl.{op}" for op in ("sigmoid", "log", "sqrt", "rsqrt", "abs", "where", "zeros_like")
 }
@@ -44,11 +44,6 @@ class Body:
     def is_long(self) -> bool:
         """Whether a copy of it for each of a thread's values would be slow to compile."""
         return len(_COSTLY_CALL.findall("\n".join(self.lines))) > _MOST_COSTLY_CALLS
-
-    @property
-    def helpers(self) -> frozenset[str]:
-        """The helper functions that it calls, without their underscore."""
-        return frozenset(re.findall(r"\b_(\w+)\(", "\n".join(self.lines)))
 
 
 def print_body(roots: Sequence[Node], taken: Iterable[str], terms: Mapping[Node, Node]) -> Body:

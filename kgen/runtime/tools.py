@@ -17,7 +17,7 @@ def _machine_of(module: Any) -> Any:
 
 def _replaced(module: Any, **parts: Any) -> Any:
     """While this is entered, these attributes replace those of the module's machine."""
-    return mock.patch.multiple(_machine_of(module), create=True, **parts)
+    return mock.patch.multiple(_machine_of(module), **parts)
 
 
 def _pretending(module: Any, gpu: tuple[str, int, int]) -> Any:

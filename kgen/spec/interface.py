@@ -63,7 +63,7 @@ def declare(found: list[Parameter], annotated: bool = True) -> list[str]:
 
     keywords = [one(p) for p in found if p.keyword_only]
     positional = [one(p) for p in found if not p.keyword_only]
-    return positional + ["*"] * bool(keywords) + keywords
+    return [*positional, "*", *keywords] if keywords else positional
 
 
 def passed(found: list[Parameter]) -> list[str]:
@@ -131,10 +131,15 @@ def exports_backward(spec: Spec) -> bool:
 
 
 def exports(spec: Spec) -> list[str]:
-    names = ["PRODUCT_OPS" * spec.op.product, spec.layer, spec.function]
-    names.append(f"{spec.function}_backward" * exports_backward(spec))
-    names.append("quantize" if spec.weights else None)
-    return [name for name in names if name]
+    names = ["PRODUCT_OPS"] if spec.op.product else []
+    if spec.layer:
+        names.append(spec.layer)
+    names.append(spec.function)
+    if exports_backward(spec):
+        names.append(f"{spec.function}_backward")
+    if spec.weights:
+        names.append("quantize")
+    return names
 
 
 def _shape(axes: str) -> str:

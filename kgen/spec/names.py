@@ -37,11 +37,15 @@ def check_public_names(spec: Spec) -> None:
         if hasattr(builtins, name):
             raise _clash(spec, name, "would hide Python's builtin")
     arguments = [parameter.name for parameter in parameters(spec)]
-    names = [spec.function, *arguments, *(["self"] if spec.layer else [])]
+    names = [spec.function, *arguments]
+    if spec.layer:
+        names.append("self")
     for name in (item.partition(":")[0] for item in spec.inputs):
         if names.count(name) > 1:
             owner = "the function" if name == spec.function else f"an argument of {spec.op.name}"
             raise UsageError(f"--input {name}: that is the name of {owner}. Rename the input.")
+    if names.count(spec.function) > 1:  # The argument would hide the function where it is called.
+        raise _clash(spec, spec.function, "is already used in the module")
 
 
 def check_rendered_names(spec: Spec, module: str, shim: str) -> None:
@@ -50,7 +54,7 @@ def check_rendered_names(spec: Spec, module: str, shim: str) -> None:
         return
     in_module, in_shim = ast.parse(module), ast.parse(shim)
     for name in _chosen_names(spec):
-        if list(_bound_names(in_module)).count(name) > 1 or _is_hidden(in_module, name):
+        if list(_bound_names(in_module)).count(name) > 1:
             raise _clash(spec, name, "is already used in the module")
         if name in _bound_names(in_shim):
             raise _clash(spec, name, "is already used in the precompile shim")
@@ -73,20 +77,6 @@ def _bound_names(scope: ast.AST) -> Iterator[str]:
             yield node.id
         elif not isinstance(node, ast.Lambda | ast.comprehension):
             yield from _bound_names(node)
-
-
-def _is_hidden(module: ast.Module, name: str) -> bool:
-    """Whether it is one of the function's own arguments, or a variable of one that calls it."""
-    functions = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)]
-    own = [function for function in functions if function in module.body and function.name == name]
-    return any(name in _bound_names(function.args) for function in own) or any(
-        name in _called_names(function) and name in _bound_names(function) for function in functions
-    )
-
-
-def _called_names(scope: ast.AST) -> set[str]:
-    called = (node.func for node in ast.walk(scope) if isinstance(node, ast.Call))
-    return {function.id for function in called if isinstance(function, ast.Name)}
 
 
 def _clash(spec: Spec, name: str, reason: str) -> UsageError:

@@ -1,4 +1,4 @@
-"""The ops that kgen emits. A new one is a row here, and a folder in templates/ops/."""
+"""The ops that kgen emits. A new one is a row here, in a family of kgen/codegen/families/."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Option(NamedTuple):
 @dataclass(frozen=True)
 class Op:
     name: str
-    family: str  # Its folder in templates/ops/.
+    family: str  # Its template in templates/families/.
     equals: str
     tensors: tuple[Operand, ...]  # Without the bias and the epilogue's inputs.
     result: str  # Its axes.
@@ -50,18 +50,8 @@ class Op:
         return self.own_kind == "grouped"
 
     @property
-    def kind(self) -> str:
-        """Its template in templates/modules/."""
-        return self.own_kind or ("product" if self.product else "pointwise")
-
-    @property
     def batched(self) -> bool:
         return "B" in self.result
-
-    @property
-    def indexing(self) -> str:
-        """Its template in templates/indexing/."""
-        return "batched" if self.batched else "plain"
 
     @property
     def any_rank(self) -> bool:

@@ -11,7 +11,7 @@ def why_not_aten(spec: Spec) -> str | None:
     if spec.op.own_kind:
         return f"torch has no product that does what those of {spec.op.name} do"
     if spec.weights:
-        return "torch has no product that reads a narrow weight"
+        return "torch has no product that reads a quantised weight"
     if spec.lora:
         return "torch has no product that adds an adapter's term"
     if spec.batch_invariant:

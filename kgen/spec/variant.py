@@ -44,7 +44,7 @@ class Spec:
 
     @property
     def _stem(self) -> str:
-        parts = self.op.name, self.weights and self.weights.name, "lora" * self.lora
+        parts = self.op.name, self.weights and self.weights.name, "lora" if self.lora else None
         return "_".join(filter(None, parts))
 
     @property

@@ -1,4 +1,4 @@
-"""The formats of --weights. A new one is a row here, and a file in templates/weights/."""
+"""The formats of --weights. A new one is a row here, and a file in kgen/runtime/weights/."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,11 @@ class Weights(NamedTuple):
     scales: str  # The shapes that a scale may have.
     groups: tuple[int, ...] = ()  # How many values along K may share a scale.
     usual_group: int | None = None  # That of `quantize`. None is a scale for each row.
+
+    @property
+    def key(self) -> str:
+        """The weight's name in a layer and in a checkpoint."""
+        return "weight" if self.per_item == 1 else "weight_packed"
 
     @property
     def bits(self) -> int:

@@ -27,7 +27,9 @@ def _checked_adapter(
     """The adapter's three tensors. Under autocast they are cast, if the input was."""
     dtype, device = input.dtype, input.device
     kind = "cpu" if input.is_cpu else "cuda"
-    is_cast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == dtype
+    is_cast = (
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == dtype
+    )
     if lora_a.dim() != 2 or not lora_a.shape[0]:
         got = f"got {tuple(lora_a.shape)}"
         raise RuntimeError(f"{function}: lora_a must be (r, K) with r > 0, {got}")
@@ -48,7 +50,7 @@ def _checked_adapter(
 
 
 def _move_into_k_loop(product: _Product, low: Tensor, up: Tensor) -> None:
-    """TMA then reads `low` and `up` in the operands' places, and the ending does not."""
+    """TMA then reads `low` and `up` as it reads the operands. The ending does not."""
 
     def laid_out_like(operand: _Operand, thin: _Operand) -> _Operand:
         flip = _is_transposed(operand.view)
@@ -72,7 +74,11 @@ def _plan_shares(low: Tensor, up: Tensor, largest: Tensor, module: _Module) -> _
     for name, x in (("low", low), ("up", up)):
         out = plan.allocate(target := f"scaled {name}", x.shape, x.dtype)
         ends = {"x": _ByPointer(name, x), "out": _ByPointer(target, out)}
-        others = {"largest": largest, "scaling": _Argument("scaling"), "UP": name == "up"}
+        others = {
+            "largest": largest,
+            "scaling": _Argument("scaling"),
+            "UP": name == "up",
+        }
         _cover(plan, _share_kernel, x.shape, **ends, **others)
     return plan
 

@@ -25,7 +25,12 @@ class _ExpertGradients:
             "bool[] needs) -> (Tensor, Tensor, Tensor, Tensor)"
         )
         self.op = _Op(
-            layer.module, "gradients", schema, run=self.run, fake=self.fake, flops=self.flops
+            layer.module,
+            "gradients",
+            schema,
+            run=self.run,
+            fake=self.fake,
+            flops=self.flops,
         )
 
     def save(self, ctx: Any, inputs: tuple, output: tuple) -> None:
@@ -52,7 +57,9 @@ class _ExpertGradients:
         plan = _Plan(self.layer.module, a.device)
         own: dict[str, Any] = {"sources": sources, "slots": slots, "weights": weights}
         own |= {"d_weights": None, "FAST": _may_approximate(plan, a.dtype)}
-        if needs_weights:  # The narrowest tile has 32 columns. A row with no expert is 0.
+        if (
+            needs_weights
+        ):  # The narrowest tile has 32 columns. A row with no expert is 0.
             shape = triton.cdiv(b.shape[2], 32), len(slots)
             own["d_weights"] = _allocate_zeros(plan, "d_weights", shape).T
         if sources is not None:  # TMA cannot gather.
@@ -63,10 +70,14 @@ class _ExpertGradients:
         product = groups.describe(ends, a.itemsize)
         # In wider strips, its five matrices spill registers.
         product.problem = product.problem._replace(epilogue_bytes=4 * a.itemsize)
-        groups.launch(product, self.layer.choose(product, tf32), self.gate_kernel, **own)
+        groups.launch(
+            product, self.layer.choose(product, tf32), self.gate_kernel, **own
+        )
         return plan
 
-    def plan_weight(self, a: Tensor, b: Tensor, offs: Tensor, out: Tensor, tf32: bool) -> _Plan:
+    def plan_weight(
+        self, a: Tensor, b: Tensor, offs: Tensor, out: Tensor, tf32: bool
+    ) -> _Plan:
         plan = _Plan(self.layer.module, a.device)
         if not (groups := _Groups(plan, a, b, offs, len(a))).is_empty:
             product = groups.describe({"out": out}, a.itemsize)
@@ -86,7 +97,9 @@ class _ExpertGradients:
         if needs_input or needs_gate_up:
             d_both = gate.new_empty(len(gate), 2 * inner)
             d_gate, d_up = d_both[:, :inner], d_both[:, inner:]
-        if needs_down:  # A product along the rows cannot gather them, so they are copied.
+        if (
+            needs_down
+        ):  # A product along the rows cannot gather them, so they are copied.
             grad, middle = grad.index_select(0, sources[:, 0]), torch.empty_like(gate)
         found = layer.launch(
             self.plan_gate, needs_weights, a=_in_rows(grad), b=down, offs=offs,
@@ -115,10 +128,18 @@ class _ExpertGradients:
         (groups, hidden, inner), needs = down.shape, others[-1]
         shapes = grad.shape, (groups, 2 * inner, hidden), down.shape
         found = [*map(down.new_empty, shapes), weights.new_empty(weights.shape)]
-        return tuple(x if needed else None for x, needed in zip(found, needs, strict=True))
+        return tuple(
+            x if needed else None for x, needed in zip(found, needs, strict=True)
+        )
 
     def flops(
-        self, grad: Tensor, input: Any, gate_up: Any, down: Tensor, index: Tensor, *others: Any
+        self,
+        grad: Tensor,
+        input: Any,
+        gate_up: Any,
+        down: Tensor,
+        index: Tensor,
+        *others: Any,
     ) -> int:
         needs_input, needs_gate_up, needs_down, _ = others[-1]
         products = 1 + 2 * needs_input + 2 * needs_gate_up + needs_down

@@ -42,7 +42,10 @@ def _check_experts(
 ) -> None:  # fmt: skip
     function = module.function
     if input.dim() != 2 or down.dim() != 3 or index.dim() != 2:
-        names, shapes = "input, down_weight and top_k_index", "(T, H), (G, H, I) and (T, top)"
+        names, shapes = (
+            "input, down_weight and top_k_index",
+            "(T, H), (G, H, I) and (T, top)",
+        )
         got = ", ".join(str(tuple(x.shape)) for x in (input, down, index))
         raise RuntimeError(f"{function}: {names} must be {shapes}, got {got}")
     (tokens, hidden), (groups, _, inner) = input.shape, down.shape
@@ -68,12 +71,14 @@ def _sort_choices(index: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     return slots.unsqueeze_(1), offs
 
 
-def _expert_flops(input: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, *_: Any) -> int:
+def _expert_flops(
+    input: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, *_: Any
+) -> int:
     return 6 * index.numel() * math.prod(down.shape[1:])
 
 
 class _ExpertLayer:
-    """The forward pass. `float32` adapts a product to that dtype, if the module has it."""
+    """The forward pass. `float32` adapts a product, if the module has that dtype."""
 
     def __init__(
         self, module: _Module, gate: Any, down: Any, float32: Callable | None = None
@@ -109,7 +114,9 @@ class _ExpertLayer:
         own["STRIP"] = min(product.problem.strip(tile), width)
         own["FAST"] = _may_approximate(plan, a.dtype)
         if tile.tma:
-            own["right"] = _ByTma("b", halves.shape, halves.stride(), [1, 2, width, tile.k])
+            own["right"] = _ByTma(
+                "b", halves.shape, halves.stride(), [1, 2, width, tile.k]
+            )
         groups.launch(product, tile, self.gate_kernel, **own)
         return plan
 
@@ -123,7 +130,9 @@ class _ExpertLayer:
             groups.launch(product, tile, self.down_kernel, slots=slots, out=out)
         return plan
 
-    def plan_combine(self, parts: Tensor, index: Tensor, weights: Any, groups: int) -> _Plan:
+    def plan_combine(
+        self, parts: Tensor, index: Tensor, weights: Any, groups: int
+    ) -> _Plan:
         plan, (top, m, n) = _Plan(self.module, parts.device), parts.shape
         out = plan.allocate("out", (m, n), parts.dtype)
         tensors = {"parts": parts, "index": index, "weights": weights, "out": out}

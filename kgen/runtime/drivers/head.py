@@ -95,7 +95,9 @@ class _Head:
     def allows_tf32(self) -> bool:
         return self.float32 is not None and _machine.allows_tf32()
 
-    def row_buffers(self, plan: _Plan, m: int, strips: int, smooths: bool, out: Any) -> dict:
+    def row_buffers(
+        self, plan: _Plan, m: int, strips: int, smooths: bool, out: Any
+    ) -> dict:
         """What the kernels note of each row, or of each strip of a row."""
 
         def per_row(name: str, width: int = 1) -> Tensor:
@@ -103,7 +105,9 @@ class _Head:
 
         named: dict[str, Any] = dict.fromkeys(["logit_sums", "units", "steepest"])
         named |= {name: per_row(name, strips) for name in ("shifts", "sums")}
-        named |= {name: per_row(name) for name in ("picked", "factors", "peaks", "gains")}
+        named |= {
+            name: per_row(name) for name in ("picked", "factors", "peaks", "gains")
+        }
         if smooths:
             named["logit_sums"] = per_row("logit_sums", strips)
         if self.has_slopes and out is not None and out.dtype == torch.float16:
@@ -117,7 +121,9 @@ class _Head:
     ) -> _Plan:  # fmt: skip
         plan, m, v = _Plan(self.module, a.device), len(a), len(b)
         ending = _Ending(plan, torch.empty(m, _padded(v), dtype=a.dtype, device="meta"))
-        slopes = None  # Smoothing's part of the gradient needs them apart from the terms.
+        slopes = (
+            None  # Smoothing's part of the gradient needs them apart from the terms.
+        )
         if self.has_slopes:
             if smooths and out is not None:
                 slopes = plan.allocate("slopes", out.shape, out.dtype)
@@ -134,7 +140,9 @@ class _Head:
         strips = triton.cdiv(_padded(v), strip)
 
         named = self.row_buffers(plan, m, strips, smooths, out)
-        named |= {name: _Argument(name) for name in (*self.scalars, "smoothing", "window")}
+        named |= {
+            name: _Argument(name) for name in (*self.scalars, "smoothing", "window")
+        }
         named |= {"target": target, "live": live, "V": v}
         named["bias"] = None if bias is None else bias[None]
         named["class_weight"] = None if class_weight is None else class_weight[None]
@@ -145,7 +153,9 @@ class _Head:
         _launch_product(product, schedule, self.logits_kernels)
 
         named |= {"out": out, "losses": losses, "strips": strips}
-        plan.launch(self.rows_kernel, triton.cdiv(m, 16), {"num_warps": 8}, ROWS=16, **named)
+        plan.launch(
+            self.rows_kernel, triton.cdiv(m, 16), {"num_warps": 8}, ROWS=16, **named
+        )
         if out is not None:
             named |= {"slopes": slopes, "ROWS": 32, "COLS": 4096, "STRIP": strip}
             programs = triton.cdiv(m, named["ROWS"]) * triton.cdiv(v, named["COLS"])
@@ -181,7 +191,7 @@ class _Head:
         self, a: Tensor, b: Tensor, factors: Any, live: Tensor, out: Tensor,
         along_k: bool = True, add: bool = False,
     ) -> None:  # fmt: skip
-        """factors * (a @ b), stored in `out` or added to it. Tokens lie along K or M."""
+        """Stores or adds factors * (a @ b) into `out`. Tokens lie along K or M."""
         tensors = {"a": a, "b": b, "factors": factors, "live": live, "out": out}
         _run_plan(self.plan_product, tensors, (along_k, add, self.allows_tf32()), {})
 
@@ -192,8 +202,8 @@ class _InferredLoss:
     def __init__(self, head: _Head) -> None:
         self.head = head
         self.forward = _Op(
-            head.module, "forward", f"{_LOSS_SCHEMA}Tensor", run=self.run, fake=self.fake,
-            derivative=functools.partial(_refuse_training, head.module),
+            head.module, "forward", f"{_LOSS_SCHEMA}Tensor", run=self.run,
+            fake=self.fake, derivative=functools.partial(_refuse_training, head.module),
             flops=lambda input, weight, *_: 2 * input.numel() * len(weight),
         )  # fmt: skip
 
@@ -210,13 +220,15 @@ class _InferredLoss:
         for start in range(0, len(input), rows):
             chunk = slice(start, start + rows)
             head.softmax(
-                options, 0.0, a=input.index_select(0, order[chunk]), b=weight, bias=bias,
-                target=columns[chunk], class_weight=class_weight,
+                options, 0.0, a=input.index_select(0, order[chunk]), b=weight,
+                bias=bias, target=columns[chunk], class_weight=class_weight,
                 live=lives[start // rows], losses=losses[chunk], out=None,
             )  # fmt: skip
         return _reduce(losses, order, ignored, options.reduction)
 
-    def fake(self, input: Tensor, weight: Tensor, bias: Any, target: Tensor, *others: Any) -> Tensor:
+    def fake(
+        self, input: Tensor, weight: Tensor, bias: Any, target: Tensor, *others: Any
+    ) -> Tensor:
         shape = target.shape if _LossOptions(*others[2:]).reduction == "none" else ()
         return input.new_empty(shape, dtype=torch.float32)
 

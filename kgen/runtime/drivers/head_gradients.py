@@ -43,13 +43,15 @@ class _TrainedLoss:
     def __init__(self, head: _Head) -> None:
         self.head, module = head, head.module
         self.forward = _Op(
-            module, "forward", _LOSS_SCHEMA + "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+            module, "forward",
+            _LOSS_SCHEMA + "(Tensor, Tensor, Tensor, Tensor, Tensor)",
             run=self.run, fake=self.fake, save=self.save, derivative=self.differentiate,
             flops=self.flops,
         )  # fmt: skip
         self.scale = _Op(
             module, "scale", "(Tensor x, Tensor factors, ScalarType dtype) -> Tensor",
-            run=self.run_scale, fake=lambda x, _, dtype: x.new_empty(x.shape, dtype=dtype),
+            run=self.run_scale,
+            fake=lambda x, _, dtype: x.new_empty(x.shape, dtype=dtype),
         )  # fmt: skip
         self.from_terms = _Op(
             module, "head",
@@ -78,8 +80,10 @@ class _TrainedLoss:
         tensors = rows, weight, bias, target, class_weight, None
         return self.forward(tensors, *options[:-2], needs, keeps_terms)[0]
 
-    def fake(self, input: Tensor, weight: Tensor, bias: Any, target: Tensor, *others: Any) -> tuple:
-        """The loss, the gradients of the input, the weight and the bias, and the terms."""
+    def fake(
+        self, input: Tensor, weight: Tensor, bias: Any, target: Tensor, *others: Any
+    ) -> tuple:
+        """The loss, the gradients of input, weight and bias, and the terms."""
         options = _LossOptions(*others[2:])
         tokens, vocabulary = input.shape[0], weight.shape[0]
         needs_input, needs_weight, needs_bias = options.needs
@@ -90,7 +94,9 @@ class _TrainedLoss:
             empty(input.shape) if needs_input else None,
             empty(weight.shape) if sums and needs_weight else None,
             empty(vocabulary, 1) if sums and needs_bias else None,
-            input.new_empty(tokens, _padded(vocabulary)) if options.keeps_terms else None,
+            input.new_empty(tokens, _padded(vocabulary))
+            if options.keeps_terms
+            else None,
         )
 
     def flops(self, input: Tensor, weight: Tensor, *others: Any) -> int:
@@ -145,7 +151,9 @@ class _TrainedLoss:
                 else:  # That is each row's factor, and is too large for float16.
                     weights = upstream[chunk].float()
                 scaled = self.run_scale(x, weights, x.dtype)
-                head.product(terms[:, :vocabulary].T, scaled, steepest, live, sums, add=start > 0)
+                head.product(
+                    terms[:, :vocabulary].T, scaled, steepest, live, sums, add=start > 0
+                )
                 if not ordered and steepest is None:
                     self.restore(x, weights, sums, terms, columns[chunk])
 
@@ -167,7 +175,7 @@ class _TrainedLoss:
         ctx.set_materialize_grads(False)  # Nothing flows back into the other outputs.
 
     def differentiate(self, grad: Tensor, needs: tuple, *saved: Any) -> tuple:
-        """The forward pass summed the head's gradients, or kept the terms, or neither."""
+        """Forward has summed the head's gradients, or kept the terms, or neither."""
         input, weight, bias, class_weight, target = saved[:5]
         d_input, d_weight, d_bias, terms, dtype, vocabulary, options = saved[5:]
         if any(needs[i] and not options.needs[i] for i in range(3)):
@@ -190,7 +198,9 @@ class _TrainedLoss:
             if not options.keeps_terms:
                 return self.scale((sums, scale), dtype)
             x = input.new_ones(input.shape[0], 1) if is_bias else input
-            return self.from_terms((terms[:, :vocabulary].T, x, upstream, counted, scale))
+            return self.from_terms(
+                (terms[:, :vocabulary].T, x, upstream, counted, scale)
+            )
 
         d_weight = finish(d_weight, is_bias=False) if needs[1] else None
         d_bias = finish(d_bias, is_bias=True)[:, 0] if needs[2] else None
@@ -199,7 +209,7 @@ class _TrainedLoss:
     def run_from_terms(
         self, terms: Tensor, x: Tensor, weights: Tensor, counted: Tensor, scale: Tensor
     ) -> Tensor:
-        """The head's gradient from kept terms. They are sorted already, but `x` is not."""
+        """The head's gradient from kept terms. They are sorted, but `x` is not."""
         order, live = _counted_first(~counted, len(x) or 1)
         scaled = self.run_scale(x.index_select(0, order), weights[order], x.dtype)
         out = terms.new_empty(terms.shape[0], x.shape[1])
@@ -207,7 +217,12 @@ class _TrainedLoss:
         return out
 
     def plan_rows(
-        self, x: Tensor, factors: Tensor, out: Tensor, terms: Any = None, target: Any = None
+        self,
+        x: Tensor,
+        factors: Tensor,
+        out: Tensor,
+        terms: Any = None,
+        target: Any = None,
     ) -> _Plan:
         plan = _Plan(self.head.module, x.device)
         tensors = {"x": x, "factors": factors.expand(len(x), 1), "out": out}
@@ -225,5 +240,11 @@ class _TrainedLoss:
         self, x: Tensor, factors: Tensor, sums: Tensor, terms: Tensor, target: Tensor
     ) -> None:
         """Adds to each target's row of `sums` what run_scale rounded off."""
-        tensors = {"x": x, "factors": factors, "out": sums, "terms": terms, "target": target}
+        tensors = {
+            "x": x,
+            "factors": factors,
+            "out": sums,
+            "terms": terms,
+            "target": target,
+        }
         _run_plan(self.plan_rows, tensors, (), {})

@@ -47,10 +47,10 @@ def _check_loss(
     _expect_shape(label, target, (*tokens, *each))
 
 
-def _check_loss_options(
-    function: str, smoothing: float, reduction: Any, ignore_index: Any, max_scratch: Any,
-    options: Any,
-) -> None:  # fmt: skip
+def _check_loss_options(function: str, own: Any, options: Any) -> None:
+    """`own` are the call's _LossOptions, and `options` is torch's argument."""
+    _, smoothing, ignore_index, reduction, max_scratch, *_ = own
+
     def refuse(name: str, wanted: str, got: Any) -> None:
         raise ValueError(f"{function}: {name} must be {wanted}, got {got!r}")
 
@@ -67,7 +67,9 @@ def _check_loss_options(
         refuse("options", "None or torch's LinearCrossEntropyOptions", options)
 
 
-def _expect_words(function: str, target: Tensor, ignored: Tensor, vocabulary: int) -> None:
+def _expect_words(
+    function: str, target: Tensor, ignored: Tensor, vocabulary: int
+) -> None:
     """As in torch, a GPU checks by itself, so the host need not wait for it."""
     fine = ignored | (target.clamp(0, vocabulary - 1) == target)
     wanted = f"{function}: a target must be ignore_index, or 0 to {vocabulary - 1}"

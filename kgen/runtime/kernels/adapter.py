@@ -31,5 +31,3 @@ def _share_kernel(
     share = tl.where(room > 1, tl.minimum(room, tl.abs(scaling)), 1)
     factor = share if UP else scaling / share
     _store(out, m, n, _load(x, m, n, BM, BN).to(tl.float32) * factor)
-
-

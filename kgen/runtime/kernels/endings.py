@@ -27,7 +27,9 @@ def _plus(block, m, n, bias, FORM, factor=1.0, IN_BATCH: tl.constexpr = False):
 
 @triton.jit
 def _plus_product(block, m, n, low, up):
-    """Adds low @ up, where `low` has few columns."""
+    """Adds low @ up, where `low` has few columns. It takes a whole block, since strip
+    by strip ptxas would run each wgmma by itself.
+    """
     for r in range(0, low[2], 16):
         lows = _load(low, m, r, block.shape[0], 16)
         block = tl.dot(lows, _load(up, r, n, 16, block.shape[1]), block, "ieee")

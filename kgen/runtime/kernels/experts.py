@@ -24,7 +24,7 @@ def _rows_of(matrix, rows, end, m, ROWS):
 
 @triton.jit
 def _gate_and_up(weight, group, n, N, WIDTH):
-    """A view for one tile: WIDTH columns of the gate, and then the same of the other."""
+    """A view for one tile: WIDTH columns of the gate, and then the same of `up`."""
     if isinstance(weight, tl.tensor_descriptor):
         return weight, group, 0  # Its blocks have both halves.
     else:

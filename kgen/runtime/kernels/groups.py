@@ -78,7 +78,7 @@ def _origin_in_rows(table, tile, entries, N, BN):
 
 @triton.jit
 def _origin_along_k(table, tile, M, N, BM, BN):
-    """A tile's group, its end and start, and the tile's origin, where groups divide K."""
+    """Where groups divide K: a tile's group, its end and start, and the origin."""
     each = tl.cdiv(M, BM) * tl.cdiv(N, BN)
     entry = tile // each
     m, n = _tile_origin(tile % each, M, N, BM, BN)

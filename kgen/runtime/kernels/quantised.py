@@ -18,7 +18,7 @@ def _load_scales(scale, n, group, ROWS, GROUPS, SCALES):
 
 @triton.jit
 def _put_widened(values, m, n, wide, scale, BM, BN, SCALES):
-    """Stores a block of weight * scale, which is computed in float32 and rounded once."""
+    """Stores a block of weight * scale, computed in float32 and rounded once."""
     GROUPS: tl.constexpr = (BN + SCALES.width - 1) // SCALES.width
     scales = _load_scales(scale, m, n // SCALES.width, BM, GROUPS, SCALES)[:, :, None]
     values = values.reshape(BM, GROUPS, BN // GROUPS) * scales.to(tl.float32)

@@ -43,7 +43,7 @@ def _sum_logits(logits, m, n, logit_sums, class_weight, V):
 
 @triton.jit
 def _sum_terms(logits, m, n, shifts, sums, column, V, window):
-    """Returns the terms, of which the target has none. Within `window` the shift is 0."""
+    """Returns the terms. The target has none. Within `window` the shift is 0."""
     WIDTH: tl.constexpr = logits.shape[1]
     cols = n + tl.arange(0, WIDTH)[None, :]
     others = tl.where((cols < V) & (cols != column), logits, float("-inf"))
@@ -139,9 +139,8 @@ def _mend_kernel(
         return
     gain, peak = _load(gains, m, 0, ROWS, 1), _load(peaks, m, 0, ROWS, 1)
     column = _load_target(target, m, ROWS, V)
-    if class_weight is None:
-        pending = gain != 0
-    else:  # No row is ready then, and a weight of 0 gives a gain of 0.
+    pending = gain != 0
+    if class_weight is not None:  # No row is ready, though some may have a gain of 0.
         pending = tl.full(gain.shape, True, tl.int1)
     if tl.sum(pending) > 0:
         for n in range(first, tl.minimum(first + COLS, V), STRIP):
@@ -180,5 +179,3 @@ def _restore_kernel(
     pointers, inside = _locate(out, column, n, 1, BN)
     lost = entry * (exact - exact.to(block.dtype))
     tl.atomic_add(pointers, lost, inside & (entry != 0), sem="relaxed")
-
-

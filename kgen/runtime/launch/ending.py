@@ -44,7 +44,9 @@ def _read_bias(ending: _Ending, bias: Tensor | None, vectors: Sequence[str]) -> 
         bias, form = _as_matrix(ending.plan, "bias", bias, ending.shape), "full"
         for vector in vectors:
             repeated = -2 if vector == "column" else -1
-            if form == "full" and (bias.shape[repeated] == 1 or bias.stride(repeated) == 0):
+            if form == "full" and (
+                bias.shape[repeated] == 1 or bias.stride(repeated) == 0
+            ):
                 bias, form = _in_form(bias, vector), vector
         if form == "full":
             ending.loaded = max(ending.loaded, bias.itemsize)

@@ -46,7 +46,9 @@ def _use_float32(product: _Product, tf32: bool) -> None:
 
     # Padding, or a stride of 0, could make the copies many times their operands' size.
     held = _values_held(a.view) + _values_held(b.view)
-    copied = [x for x, is_copied in zip((a, b), problem.copies, strict=True) if is_copied]
+    copied = [
+        x for x, is_copied in zip((a, b), problem.copies, strict=True) if is_copied
+    ]
     if sum(math.prod(_copy_shape(problem, x)) for x in copied) > held * _MOST_PADDING:
         tiles = tuple(tile for tile in tiles if not tile.tma)
     product.problem, product.tiles, product.realign = problem, tiles, _realign_float32
@@ -72,7 +74,9 @@ def _copy_shape(problem: _Problem, operand: _Operand) -> tuple[int, ...]:
     return *batch, rows, lines if lines <= width * _MOST_PADDING else least
 
 
-def _realign_float32(product: _Product, kernels: _Kernels, operand: _Operand) -> _Operand:
+def _realign_float32(
+    product: _Product, kernels: _Kernels, operand: _Operand
+) -> _Operand:
     """Copies an operand for TMA, whole or as three planes for each of its matrices."""
     plan, problem, name = product.plan, product.problem, f"copy of {operand.name}"
     flip, shape = _is_copied_flipped(problem, operand), _copy_shape(problem, operand)

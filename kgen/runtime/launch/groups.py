@@ -62,7 +62,9 @@ class _Groups:
 
     @property
     def is_empty(self) -> bool:
-        return not self.n or not (self.m * len(self.offs) if self.along_k else self.rows)
+        return not self.n or not (
+            self.m * len(self.offs) if self.along_k else self.rows
+        )
 
     def describe(self, ends: dict[str, Any], itemsize: int) -> _Product:
         """`ends` are the matrices that TMA may take, of `itemsize` bytes a value."""
@@ -84,7 +86,9 @@ class _Groups:
         stored = itemsize * (1 if by_tma else 2)
 
         ending = _Ending(self.plan, a)
-        problem = _problem_of(ending, a, b)._replace(copies=copies, epilogue_bytes=stored)
+        problem = _problem_of(ending, a, b)._replace(
+            copies=copies, epilogue_bytes=stored
+        )
         product = _Product(ending, _GroupedProblem(*problem), a, b)
         product.tiles, product.ends = _GROUP_TILES, ends
         return product
@@ -104,13 +108,18 @@ class _Groups:
         plan, groups, card = self.plan, len(self.offs), self.plan.gpu.card
         named: dict[str, Any] = {"M": self.m, "N": self.n, "K": self.m, "blank": None}
         named |= {"WIDTH": tile.n, "STRIP": product.problem.strip(tile)}
-        named |= self.operands(tile) | {"table": _Argument("table"), "PDL": card.has_pdl}
+        named |= self.operands(tile) | {
+            "table": _Argument("table"),
+            "PDL": card.has_pdl,
+        }
         named |= own
         for name, x in product.ends.items():
             if x is None or not (tile.tma and _tma_can_store(x)):
                 named[name] = x
             elif self.along_k:
-                named[name] = _in_blocks(_Operand(name, x), tile.m, named["STRIP"], True)
+                named[name] = _in_blocks(
+                    _Operand(name, x), tile.m, named["STRIP"], True
+                )
             else:
                 named[name] = _by_groups(name, x, tile.m, named["STRIP"])
 

@@ -1,6 +1,6 @@
 """Plans
 
-The first call of a layout is checked and planned. Later ones only run the plan's steps.
+The first call of a layout is checked and planned. Later ones only run its steps.
 """
 
 import math
@@ -48,7 +48,9 @@ class _Plan:
     def derive(self, name: str, function: Callable[[dict], Any]) -> None:
         self.steps.append(_Derive(name, function))
 
-    def launch(self, kernel: Any, programs: int, options: dict, /, **named: Any) -> _Launch:
+    def launch(
+        self, kernel: Any, programs: int, options: dict, /, **named: Any
+    ) -> _Launch:
         """The kernel takes what it needs of `named`. A tensor there gives the layout of
         the call's tensor of that name, which goes by pointer.
         """
@@ -56,7 +58,9 @@ class _Plan:
         for name in kernel.arg_names:
             value = named[name]
             args.append(_ByPointer(name, value) if isinstance(value, Tensor) else value)
-        launch = _Launch(kernel, programs, self.options | options, args, self.device.index)
+        launch = _Launch(
+            kernel, programs, self.options | options, args, self.device.index
+        )
         if programs:
             self.steps.append(launch)
         return launch

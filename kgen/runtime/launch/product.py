@@ -25,7 +25,9 @@ from kgen.runtime.planner.tiles import _TILES, _Tile
 class _Product:
     """a @ b and its ending, while they are planned."""
 
-    def __init__(self, ending: _Ending, problem: _Problem, a: Tensor, b: Tensor) -> None:
+    def __init__(
+        self, ending: _Ending, problem: _Problem, a: Tensor, b: Tensor
+    ) -> None:
         self.plan, self.problem = ending.plan, problem
         self.a, self.b = _Operand("a", a), _Operand("b", b)
         self.ends = ending.matrices  # TMA may take these,
@@ -92,11 +94,17 @@ def _aligned_copy(plan: _Plan, kernel: Any, operand: _Operand, flip: bool) -> _O
     """Its rows start on cache lines. With `flip`, those are the operand's columns."""
     name, source = operand.mT if flip else operand
     shape = (*source.shape[:-1], triton.cdiv(source.shape[-1], 64) * 64)
-    copy = _Operand(f"copy of {name}", plan.allocate(f"copy of {name}", shape, source.dtype))
-    _cover(plan, kernel, shape, source=_ByPointer(name, source), target=_ByPointer(*copy))
+    copy = _Operand(
+        f"copy of {name}", plan.allocate(f"copy of {name}", shape, source.dtype)
+    )
+    _cover(
+        plan, kernel, shape, source=_ByPointer(name, source), target=_ByPointer(*copy)
+    )
     return copy.mT if flip else copy
 
 
 def _realign(product: _Product, kernels: Any, operand: _Operand) -> _Operand:
     """Copies an operand so that TMA can read it."""
-    return _aligned_copy(product.plan, kernels.copy, operand, _is_transposed(operand.view))
+    return _aligned_copy(
+        product.plan, kernels.copy, operand, _is_transposed(operand.view)
+    )

@@ -51,7 +51,9 @@ class _Launch(_Step):
     ) -> None:
         self.kernel, self.programs, self.options = kernel, programs, options
         self.args, self.device = args, device
-        self.binders = [(i, x.bind) for i, x in enumerate(args) if isinstance(x, _Argument)]
+        self.binders = [
+            (i, x.bind) for i, x in enumerate(args) if isinstance(x, _Argument)
+        ]
         self.tf32_operands = 0  # How many of its descriptors must round to TF32.
         self.compiled = None  # From its first run on.
 

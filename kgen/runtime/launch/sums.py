@@ -18,7 +18,9 @@ def _plan_sums(
     If `ordered`, each block has a slot of its own, so that no two adds race.
     """
     axis, other = (-1, -2) if form == "row" else (-2, -1)
-    slots = triton.cdiv(shape[axis], _elementwise_block(shape[-1])[axis]) if ordered else 1
+    slots = (
+        triton.cdiv(shape[axis], _elementwise_block(shape[-1])[axis]) if ordered else 1
+    )
     vector = [*shape[:-2], shape[other]]
     _allocate_zeros(plan, name, (slots, *vector))
     strides = [vector[-1], 1, 1][-len(shape) :]
@@ -30,3 +32,10 @@ def _total(slots: Tensor | None, shape: Sequence[int], ordered: bool) -> Tensor 
     if slots is None:
         return None
     return (slots.sum(0) if ordered else slots).view(shape)
+
+
+def _vector_shape(shape: Sequence[int], form: str) -> tuple[int, ...]:
+    """That of a row or a column which broadcasts to `shape`."""
+    if form == "row":
+        return *shape[:-1], 1
+    return *(1 for _ in shape[:-1]), shape[-1]

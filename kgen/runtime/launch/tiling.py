@@ -32,7 +32,8 @@ class _Kernels(NamedTuple):
 # A kernel's TILE. With left_t or right_t, TMA brings that operand's blocks transposed.
 _TileConstants = collections.namedtuple(
     "_TileConstants",
-    "m n k persistent transposed parts rows wide narrow left_t right_t tma math invariant",
+    "m n k persistent transposed parts rows wide narrow "
+    "left_t right_t tma math invariant",
 )
 
 
@@ -49,7 +50,9 @@ def _operand_arguments(tile: _Tile, a: _Operand, b: _Operand, prefix: str = "") 
     return {
         f"{prefix}left": _in_blocks(left, rows, tile.k, tile.tma),
         f"{prefix}right": _in_blocks(right, tile.k, wide, tile.tma),
-        f"{prefix}narrow": _in_blocks(right, tile.k, narrow, tile.tma) if narrow else None,
+        f"{prefix}narrow": _in_blocks(right, tile.k, narrow, tile.tma)
+        if narrow
+        else None,
     }
 
 

@@ -53,7 +53,9 @@ def _quantised_cost(problem: _QuantisedProblem, schedule: _Schedule) -> float:
     (tile, slices, _), costs = schedule, problem.costs
     programs = sum(problem.waves(tile)) * slices
     turns = math.ceil(programs / problem.gpu.sms)
-    step = tile.n * (costs.widen_ns + tile.m * costs.multiply_ns) + tile.m * costs.input_ns
+    step = (
+        tile.n * (costs.widen_ns + tile.m * costs.multiply_ns) + tile.m * costs.input_ns
+    )
     step *= tile.k * (1 if tile.tma else costs.pointer_pace)
     step = turns * step + math.ceil(turns / tile.per_sm) * costs.wait_ns
     busy = math.ceil(problem.k / slices / tile.k) * step

@@ -62,7 +62,9 @@ _FLOAT32_TILES = (
 
 # TF32 takes twice the shared memory, and so half the step. Its tiles are single blocks.
 _TF32_TILES = tuple(
-    tile._replace(k=tile.k // 2) for tile in _TILES if (tile.m * tile.n).bit_count() == 1
+    tile._replace(k=tile.k // 2)
+    for tile in _TILES
+    if (tile.m * tile.n).bit_count() == 1
 )
 
 _GROUP_TILES = (

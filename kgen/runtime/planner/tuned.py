@@ -24,7 +24,9 @@ class _Tuned(NamedTuple):
     tail: tuple = ()
 
 
-def _tuned_row(table: Sequence[_Tuned], problem: _Problem, layout: str) -> _Tuned | None:
+def _tuned_row(
+    table: Sequence[_Tuned], problem: _Problem, layout: str
+) -> _Tuned | None:
     epilogue = problem.epilogue_bytes, problem.epilogue_loads
     kind = problem.gpu[:2], problem.math, layout, problem.aligned, epilogue
     sizes = problem.batch, problem.n, problem.k

@@ -45,7 +45,9 @@ def _expect_own_dtype(module: _Module, name: str, x: Tensor) -> None:
         _expect(f"{module.function}: {name}", x, module.dtypes, x.device, advice)
 
 
-def _expect_broadcast(label: str, x: Tensor | None, first: Tensor, shape: tuple) -> None:
+def _expect_broadcast(
+    label: str, x: Tensor | None, first: Tensor, shape: tuple
+) -> None:
     """For what a tile's ending reads, which may also be in float32."""
     if x is None:
         return
@@ -62,6 +64,15 @@ def _expect_shape(label: str, x: Tensor, shape: Sequence[int]) -> None:
         raise RuntimeError(f"{label} must be {tuple(shape)}, got {tuple(x.shape)}")
 
 
+def _linear_shape(function: str, input: Tensor, name: str, weight: Tensor) -> tuple:
+    """The shape of input @ weight.T, where `name` is the weight's."""
+    if weight.dim() != 2 or input.shape[-1:] != weight.shape[1:]:
+        wanted = f"input and {name} must be (..., K) and (N, K)"
+        got = f"got {tuple(input.shape)} and {tuple(weight.shape)}"
+        raise RuntimeError(f"{function}: {wanted}, {got}")
+    return *input.shape[:-1], weight.shape[0]
+
+
 def _promoted(dtype: torch.dtype, *inputs: Tensor | None) -> torch.dtype:
     """As in torch, a tensor with no dimensions does not promote."""
     for x in inputs:
@@ -75,7 +86,9 @@ def _result_dtype(
 ) -> torch.dtype:
     """`first` is the operand called `name`, and `inputs` are an epilogue's."""
     if out_dtype not in (None, first.dtype, torch.float32):
-        raise RuntimeError(f"{function}: {out_dtype=} must be {name}'s dtype or float32")
+        raise RuntimeError(
+            f"{function}: {out_dtype=} must be {name}'s dtype or float32"
+        )
     dtype = _promoted(out_dtype or first.dtype, *inputs)
     if out_dtype not in (None, dtype):
         raise RuntimeError(f"{function}: a float32 input rules out {out_dtype=}")

@@ -11,7 +11,9 @@ from kgen.runtime.launch.plan import _Module
 def _needs_gradient(*tensors: Tensor | None) -> bool:
     for x in tensors if torch.is_grad_enabled() else ():
         if x is not None and x.requires_grad:
-            return torch.compiler.is_compiling() or not torch.is_inference_mode_enabled()
+            return (
+                torch.compiler.is_compiling() or not torch.is_inference_mode_enabled()
+            )
     return False
 
 

@@ -41,7 +41,7 @@ class _InitialiseIfMissing:
 
 
 def _keeping_dtypes(layer: torch.nn.Module, convert: Callable) -> Callable:
-    """A conversion, as by .to(), that moves the layer's buffers but never casts them."""
+    """A conversion, as by .to(), that moves the layer's buffers but casts none."""
     buffers = set(layer.buffers(recurse=False))
 
     def move(x: Tensor) -> Tensor:

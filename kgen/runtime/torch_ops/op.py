@@ -27,8 +27,8 @@ class _Op:
     """An op whose tensors come first among its arguments.
 
     run, fake   Give its results, and their shapes alone.
-    axes        Of its tensors and results, for DTensor. They are as in einsum, with A to
-                C for batches. By default they have no names, and every tensor is gathered.
+    axes        Of its tensors and results, for DTensor. They are as in einsum, with
+                A to C for batches. By default none has a name, and all are gathered.
     save        Keeps tensors, and other facts in ctx.facts, for backward.
     derivative  Takes the first result's gradient, which tensors need one, and all that
                 was saved. Without it, a gradient through the op is an error.
@@ -36,8 +36,8 @@ class _Op:
 
     def __init__(
         self, module: _Module, name: str, schema: str, *, run: Callable, fake: Callable,
-        axes: str = "", save: Callable | None = None, derivative: Callable | None = None,
-        flops: Callable | None = None,
+        axes: str = "", save: Callable | None = None,
+        derivative: Callable | None = None, flops: Callable | None = None,
     ) -> None:  # fmt: skip
         self.function, self.run = module.function, run
         inputs, outputs = (side.count("Tensor") for side in schema.split("->"))

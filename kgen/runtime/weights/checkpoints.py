@@ -10,8 +10,8 @@ from kgen.runtime.weights.kind import _scale_block, _Weights
 
 # Activations and caches stay wide, so what would quantise them is left out.
 _UNUSED_KEYS = (
-    "input_scale", "input_zero_point", "input_scale_ub", "activation_scale", "act_scale",
-    "output_scale", "output_zero_point", "k_scale", "v_scale", "kv_scale",
+    "input_scale", "input_zero_point", "input_scale_ub", "activation_scale",
+    "act_scale", "output_scale", "output_zero_point", "k_scale", "v_scale", "kv_scale",
 )  # fmt: skip
 _MAY_BE_ROTATED = "Other layers may share that rotation, so no more are loaded"
 
@@ -75,7 +75,12 @@ def _read_scale(weights: _Weights, layer: Any, found: dict[str, Tensor]) -> None
 
 
 def _own_state(
-    layer: Any, read: Callable, dtypes: tuple, state: dict, prefix: str, errors: list[str]
+    layer: Any,
+    read: Callable,
+    dtypes: tuple,
+    state: dict,
+    prefix: str,
+    errors: list[str],
 ) -> dict | None:
     """The layer's part of `state`, by its own names. It makes room for the scale.
 
@@ -83,7 +88,9 @@ def _own_state(
     """
     if any(_MAY_BE_ROTATED in error for error in errors):
         return None
-    found = {key[len(prefix) :]: x for key, x in state.items() if key.startswith(prefix)}
+    found = {
+        key[len(prefix) :]: x for key, x in state.items() if key.startswith(prefix)
+    }
     found = {key: x for key, x in found.items() if key not in _UNUSED_KEYS}
     try:
         read(layer, found)

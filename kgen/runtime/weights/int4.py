@@ -15,7 +15,12 @@ from kgen.runtime.kernels.matrices import _load
 from kgen.runtime.kernels.quantised import _from_bits, _put_widened
 from kgen.runtime.kernels.tiles import _tile_origin
 from kgen.runtime.planner.quantised import _NibblesProblem
-from kgen.runtime.weights.checkpoints import _expect_shape_stated, _expect_stored, _expect_keys, _read_scale
+from kgen.runtime.weights.checkpoints import (
+    _expect_keys,
+    _expect_shape_stated,
+    _expect_stored,
+    _read_scale,
+)
 from kgen.runtime.weights.kind import _Weights
 
 

@@ -38,7 +38,9 @@ def _scale_block(
     raise RuntimeError(f"{function}: scale must be {weights.scale_shapes}, {got}")
 
 
-def _dequantized(weights: _Weights, function: str, weight: Tensor, scale: Tensor) -> Tensor:
+def _dequantized(
+    weights: _Weights, function: str, weight: Tensor, scale: Tensor
+) -> Tensor:
     weight = weights.unpack(weight)
     n, k = weight.shape
     height, width = _scale_block(weights, function, scale.shape, n, k)

@@ -5,6 +5,7 @@ gradient, a kernel writes it out in the input's dtype, and a plain product follo
 """
 
 import collections
+import functools
 from collections.abc import Callable
 
 import torch
@@ -19,7 +20,8 @@ from kgen.runtime.launch.product import _Product, _tuned
 from kgen.runtime.launch.steps import _Step
 from kgen.runtime.launch.tiling import _Kernels, _launch_product
 from kgen.runtime.planner.quantised import _cheapest_quantised, _quantised_cost
-from kgen.runtime.torch_ops.checks import _expect
+from kgen.runtime.torch_ops.checks import _expect, _expect_own_dtype
+from kgen.runtime.torch_ops.op import _Op
 from kgen.runtime.weights.kind import _scale_block, _Weights
 
 _MOST_WIDENED = 2**27  # Bytes of a weight that the forward pass widens at once.
@@ -27,17 +29,33 @@ _MOST_WIDENED = 2**27  # Bytes of a weight that the forward pass widens at once.
 _Scales = collections.namedtuple("_Scales", "height width per_item gain has_fp8")
 
 
-def _expect_quantised(
-    module: _Module, weights: _Weights, input: Tensor, weight: Tensor, scale: Tensor
-) -> None:
+def _check_quantised(
+    module: _Module,
+    weights: _Weights,
+    input: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+) -> tuple:
+    """Returns the result's shape. Without a scale, the weight is wide already."""
     function, device = module.function, input.device
-    advice = "Make it with quantize"
-    _expect(f"{function}: weight", weight, (weights.dtype,), device, advice)
-    _expect(f"{function}: scale", scale, (*module.dtypes, torch.float32), device)
-    _scale_block(weights, function, scale.shape, weight.shape[0], input.shape[-1])
+    per_item = 1 if scale is None else weights.per_item
+    if weight.dim() != 2 or input.shape[-1:] != (weight.shape[1] * per_item,):
+        stored = "(N, K)" if per_item == 1 else f"(N, K / {per_item})"
+        wanted = f"input and weight must be (..., K) and {stored}"
+        got = f"got {tuple(input.shape)} and {tuple(weight.shape)}"
+        raise RuntimeError(f"{function}: {wanted}, {got}")
+    _expect_own_dtype(module, "input", input)
+    if scale is not None:
+        advice = "Make it with quantize"
+        _expect(f"{function}: weight", weight, (weights.dtype,), device, advice)
+        _expect(f"{function}: scale", scale, (*module.dtypes, torch.float32), device)
+        _scale_block(weights, function, scale.shape, weight.shape[0], input.shape[-1])
+    return *input.shape[:-1], weight.shape[0]
 
 
-def _scale_arguments(plan: _Plan, weights: _Weights, weight: Tensor, scale: Tensor) -> dict:
+def _scale_arguments(
+    plan: _Plan, weights: _Weights, weight: Tensor, scale: Tensor
+) -> dict:
     n, k = len(weight), weight.shape[1] * weights.per_item
     height, width = _scale_block(weights, plan.module.function, scale.shape, n, k)
     # Kernels get fp8 as bytes: Triton refuses the type on a GPU that cannot convert it.
@@ -52,37 +70,47 @@ def _scale_arguments(plan: _Plan, weights: _Weights, weight: Tensor, scale: Tens
 
 
 def _launch_in_registers(
-    product: _Product, weights: _Weights, weight: Tensor, scale: Tensor, kernels: _Kernels
+    product: _Product,
+    weights: _Weights,
+    weight: Tensor,
+    scale: Tensor,
+    kernels: _Kernels,
 ) -> bool:
     """Unless it is faster to widen the weight in memory. Returns whether it has."""
     plan, input, wide = product.plan, product.a, product.problem
     copies = not _tma_can_load(input.view), not _tma_can_load(weight)
     problem = weights.problem(*wide._replace(math=weights.name, copies=copies))
-    product.problem, product.tiles, product.cost = problem, problem.tiles, _quantised_cost
+    product.problem, product.tiles, product.cost = (
+        problem,
+        problem.tiles,
+        _quantised_cost,
+    )
     planned = _tuned(product) or _cheapest_quantised(problem, wide)
     if (schedule := _machine.choose(product, planned)) is None:
         return False
 
     tile, has_bytes = schedule.tile, weights.per_item == 1
     named = _scale_arguments(plan, weights, weight, scale)
-    if has_bytes and scale.shape[-1] == 1:  # With a scale for a row, a step is one group.
+    if (
+        has_bytes and scale.shape[-1] == 1
+    ):  # With a scale for a row, a step is one group.
         named["SCALES"] = named["SCALES"]._replace(width=tl.constexpr(tile.k))
     shape, (row_stride, col_stride) = input.view.shape, input.view.stride()
     if col_stride != 1 or row_stride < shape[1]:  # Triton 3.6 fails on some of these.
         plan.derive("rows", lambda values: values["a"].reshape(shape).contiguous())
-        input = _Operand("rows", torch.empty(shape, dtype=input.view.dtype, device="meta"))
+        input = _Operand(
+            "rows", torch.empty(shape, dtype=input.view.dtype, device="meta")
+        )
     # The K loop loads one group at a time.
     width = named["SCALES"].width.value
     input_by_tma = tile.tma and not (has_bytes and tile.m <= 16)  # Measured: 2% faster.
     left = _in_blocks(input, tile.m, width, input_by_tma)
-    right = _in_blocks(_Operand("b", weight), tile.n, width // weights.per_item, tile.tma)
+    right = _in_blocks(
+        _Operand("b", weight), tile.n, width // weights.per_item, tile.tma
+    )
     product.arguments |= named | {"left": left, "right": right}
     _launch_product(product, schedule, kernels)
     return True
-
-
-def _fake_widen(weights: _Weights, b: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return b.new_empty(len(b), b.shape[1] * weights.per_item, dtype=dtype)
 
 
 def _plan_widening(
@@ -100,6 +128,17 @@ def _widen(
 ) -> Tensor:
     options = module, weights, dtype
     return _run_plan(_plan_widening, {"b": b, "scale": scale}, options, {})["wide"]
+
+
+def _widening_op(module: _Module, weights: _Weights) -> _Op:
+    """For the input's gradient."""
+
+    def fake(b: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        return b.new_empty(len(b), b.shape[1] * weights.per_item, dtype=dtype)
+
+    schema = "(Tensor b, Tensor scale, ScalarType dtype) -> Tensor"
+    run = functools.partial(_widen, module, weights)
+    return _Op(module, "widen", schema, run=run, fake=fake)
 
 
 class _RunWidened(_Step):
@@ -120,7 +159,9 @@ class _RunWidened(_Step):
         for start in range(0, n, rows):
             stop = start + rows
             part = _columns(values, n, start, stop) if rows < n else values
-            scales = scale[start // height : stop // height] if len(scale) > 1 else scale
+            scales = (
+                scale[start // height : stop // height] if len(scale) > 1 else scale
+            )
             wide = _widen(self.module, self.weights, b[start:stop], scales, a.dtype)
             self.product(**part | {"b": wide, "scale": None})
             del wide  # Before the next is allocated.

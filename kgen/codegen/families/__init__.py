@@ -1,0 +1,25 @@
+"""What each family of ops tells its template, which has the same name in templates/families/."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kgen.codegen.families import experts, grouped_mm, linear, loss, matmul, pointwise, swiglu
+from kgen.spec.variant import Spec
+
+# Each gives a NamedTuple, whose fields become the template's variables.
+FAMILIES: dict[str, Callable[[Spec], Any]] = {
+    "matmul": matmul.describe,
+    "linear": linear.describe,
+    "quantised": linear.describe_quantised,
+    "lora": linear.describe_lora,
+    "swiglu": swiglu.describe,
+    "pointwise": pointwise.describe,
+    "mul_relu": pointwise.describe,
+    "loss": loss.describe,
+    "grouped_mm": grouped_mm.describe,
+    "experts": experts.describe,
+}
+
+
+def family_of(spec: Spec) -> str:
+    return "lora" if spec.lora else spec.op.family

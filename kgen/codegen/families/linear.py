@@ -1,0 +1,79 @@
+"""linear: by itself, on a quantised weight, and with an adapter on either."""
+
+import functools
+from typing import NamedTuple
+
+from kgen.codegen import endings
+from kgen.codegen.forward import Forward, Operand
+from kgen.codegen.fused import epilogue_ending
+from kgen.codegen.gradients import Gradients
+from kgen.codegen.product import Ending, Loop, Product, loop_for
+from kgen.spec.variant import Spec
+
+_SCALE = Operand("scale", "scale", "__", saved_for=("a",), is_trained=False, is_optional=True)
+
+
+class Linear(NamedTuple):
+    product: Product
+    forward: Forward
+    gradients: Gradients
+    wide_loop: Loop  # For a weight in the input's dtype,
+    weight_loop: Loop  # and for the module's own weight, without an adapter.
+
+
+def describe(spec: Spec) -> Linear:
+    operands = [
+        Operand("a", "input", "*K", saved_for=("b",)),
+        Operand("b", "weight", "NK", saved_for=("a",)),
+    ]
+    return _linear(spec, operands, _weight_loop(spec), endings.bias(spec), result_axes="*N")
+
+
+def describe_quantised(spec: Spec) -> Linear:
+    # A shard of N or of K could cut a block of scales in two.
+    operands = [
+        Operand("a", "input", "*_"),
+        Operand("b", "weight", "__", saved_for=("a",), is_trained=False),
+        _SCALE,
+    ]
+    return _linear(spec, operands, _weight_loop(spec), endings.bias(spec), result_axes="*_")
+
+
+def describe_lora(spec: Spec) -> Linear:
+    """The op adds low @ up.T. With `down`, low is a @ down.T, and gets no gradient of its own."""
+    operands = [
+        Operand("a", "input", "_", saved_for=("b", "down")),
+        Operand("b", "weight", "_", saved_for=("a",)),
+    ]
+    if spec.weights:
+        operands.append(_SCALE._replace(axes="_"))
+    thin = functools.partial(Operand, axes="_", is_optional=True, is_checked=False)
+    operands += [
+        thin("low", "_low", saved_for=("up",)),
+        thin("up", "lora_b", saved_for=()),
+        thin("down", "_down", saved_for=(), is_planned=False),
+    ]
+    loop = _weight_loop(spec)
+    if spec.dtype != "fp32":  # Only in half precision does the K loop add the adapter's term.
+        adapter = "lora_left", "lora_right", "lora_narrow", "rank"
+        loop = Loop("_multiply_with_adapter", loop.operands + adapter, loop.constants)
+    ending = endings.adapter() + endings.bias(spec) + endings.adapter_term()
+    return _linear(spec, operands, loop, ending, result_axes="_")
+
+
+def _weight_loop(spec: Spec) -> Loop:
+    wide = loop_for(spec.dtypes)
+    if spec.weights and spec.dtype != "fp32":  # Only half precision is widened in registers.
+        return Loop("_multiply_by_weight", (*wide.operands, "scale"), ("SCALES",))
+    return wide
+
+
+def _linear(
+    spec: Spec, operands: list[Operand], loop: Loop, ending: Ending, result_axes: str
+) -> Linear:
+    """`ending` is what comes before the epilogue."""
+    ending += epilogue_ending(spec) + endings.stored()
+    summary = "Turns the sums at (m, n0) into the result, and stores it strip by strip."
+    product = Product("product", loop, ending, summary, splits=not spec.batch_invariant)
+    forward = Forward(spec, operands, ending, result_axes)
+    return Linear(product, forward, Gradients(forward), loop_for(spec.dtypes), _weight_loop(spec))
