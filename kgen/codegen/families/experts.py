@@ -22,7 +22,7 @@ def describe(spec: Spec) -> Experts:
     gate = GroupedProduct(
         "gate",
         loop,
-        _whole_tile("_put_gated", ["gate", "up"], functions=["_gate"]),
+        _whole_tile("_put_gated", ["gate", "up"], ["_gate"], fast="FAST"),
         summary="Gathers each expert's tokens, and multiplies them by both halves of its weight.",
         left=_GATHERED,
         right="_gate_and_up(right, group, n, N, WIDTH)",
@@ -36,10 +36,13 @@ def describe(spec: Spec) -> Experts:
         summary="Multiplies each expert's rows by its weight, and puts them in the tokens' order.",
     )
     matrices = ["slots", "gate", "up", "d_gate", "d_up", "weights", "d_weights"]
+    # Backward computes the gate as exactly as its gradients, so that the two share their terms.
+    assert spec.epilogue is not None
+    fast = "FAST" if spec.epilogue.gradients_approximate else "False"
     gate_gradient = GroupedProduct(
         "gate_gradient",
         loop,
-        _whole_tile("_put_gate_gradients", matrices, functions=["_gate", "_gate_gradients"]),
+        _whole_tile("_put_gate_gradients", matrices, ["_gate", "_gate_gradients"], fast),
         summary="Takes the result's gradient back through the down projection and the gate.",
         left=_GATHERED,
         reads=("sources",),
@@ -47,8 +50,8 @@ def describe(spec: Spec) -> Experts:
     return Experts(gate, down, gate_gradient, along_k("weight_gradient", loop))
 
 
-def _whole_tile(function: str, matrices: list[str], functions: list[str]) -> Ending:
+def _whole_tile(function: str, matrices: list[str], functions: list[str], fast: str) -> Ending:
     """A step that cuts its own strips, since it needs more than one at a time."""
     parameters = [Parameter(name, "given") for name in matrices]
-    step = store(function, "out", *matrices, "end", *functions, "STRIP", "FAST")
+    step = store(function, "out", *matrices, "end", *functions, "STRIP", fast)
     return Ending([*parameters, FAST], on_block=[step])

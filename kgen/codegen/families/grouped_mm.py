@@ -20,7 +20,7 @@ def describe(spec: Spec) -> GroupedMm:
 
 def stored_in(view: str) -> Ending:
     """`view` is the part of `out` that the tile lies in."""
-    return Ending(on_block=[Step("target", view)], on_strip=[store("_put", "target")])
+    return Ending(on_block=[Step("into", view)], on_strip=[store("_put", "into")])
 
 
 def along_k(name: str, loop: Loop) -> GroupedProduct:

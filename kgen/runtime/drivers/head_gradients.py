@@ -1,6 +1,6 @@
 """Training a head with its loss
 
-The forward pass has each chunk's terms at hand, so it does the gradients' products too.
+The forward pass has each chunk's terms at hand, so it makes the gradients too.
 They are held in float32 and times _GRAD_SCALE, and backward only scales them.
 """
 
@@ -86,6 +86,7 @@ class _TrainedLoss:
         """The loss, the gradients of input, weight and bias, and the terms."""
         options = _LossOptions(*others[2:])
         tokens, vocabulary = input.shape[0], weight.shape[0]
+        width = _padded(vocabulary)
         needs_input, needs_weight, needs_bias = options.needs
         sums = not options.keeps_terms and options.reduction != "none"
         empty = functools.partial(input.new_empty, dtype=torch.float32)
@@ -94,9 +95,7 @@ class _TrainedLoss:
             empty(input.shape) if needs_input else None,
             empty(weight.shape) if sums and needs_weight else None,
             empty(vocabulary, 1) if sums and needs_bias else None,
-            input.new_empty(tokens, _padded(vocabulary))
-            if options.keeps_terms
-            else None,
+            input.new_empty(tokens, width) if options.keeps_terms else None,
         )
 
     def flops(self, input: Tensor, weight: Tensor, *others: Any) -> int:

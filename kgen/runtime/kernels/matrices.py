@@ -1,7 +1,7 @@
 """Reading and writing blocks of a matrix
 
-A matrix reaches a kernel as a TMA descriptor, on Hopper, or as a tuple of its pointer,
-sizes and strides, on any GPU.
+A matrix reaches a kernel as a TMA descriptor, on Hopper, or as a tuple of its
+pointer, sizes and strides, on any GPU.
 """
 
 import triton

@@ -1,6 +1,6 @@
 """A kernel's arguments
 
-A plan is made once for a layout, so it holds no tensor. It holds these in their place,
+A plan is made once for a layout, so it holds no tensor. It holds these instead,
 and each call binds them to its own values, which it keeps by name.
 """
 

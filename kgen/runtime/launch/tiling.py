@@ -47,12 +47,11 @@ def _tile_constants(product: _Product, tile: _Tile, left_t: bool, right_t: bool)
 def _operand_arguments(tile: _Tile, a: _Operand, b: _Operand, prefix: str = "") -> dict:
     _, rows, wide, narrow = tile.blocks()
     left, right = (b.mT, a.mT) if tile.transposed else (a, b)
+    second = _in_blocks(right, tile.k, narrow, tile.tma) if narrow else None
     return {
         f"{prefix}left": _in_blocks(left, rows, tile.k, tile.tma),
         f"{prefix}right": _in_blocks(right, tile.k, wide, tile.tma),
-        f"{prefix}narrow": _in_blocks(right, tile.k, narrow, tile.tma)
-        if narrow
-        else None,
+        f"{prefix}narrow": second,
     }
 
 
