@@ -1,4 +1,4 @@
-"""Fits the constants of templates/plan/cost.py.jinja to what time_tiles.py wrote. It needs no GPU.
+"""Fits the planner's cost model to what time_tiles.py wrote. It needs no GPU.
 
 It moves each constant until the planner's own cost model picks the fastest schedules as often as
 it can, and then says what the picks lose to torch and to the best that was timed.
@@ -12,9 +12,14 @@ from typing import Any, NamedTuple
 
 import click
 import numpy as np
-from time_tiles import ROOT, load
+from time_tiles import ROOT
 
-TEMPLATE = ROOT / "templates/plan/cost.py.jinja"
+from kgen.runtime.planner import costs
+from kgen.runtime.planner.cards import _Gpu
+from kgen.runtime.planner.problems import _Problem
+from kgen.runtime.planner.tiles import _TILES
+
+MODEL = ROOT / "kgen/runtime/planner/costs.py"
 CONSTANT = re.compile(r"^(_[A-Z_]+) = [\d.]+", re.MULTILINE)
 STEPS = (1.3, 1.2, 1.15, 1.1, 1.06, 1.03)
 LISTED_WEIGHT = 3  # A case of speed-cases.csv counts as so many random ones.
@@ -29,18 +34,18 @@ class Timed(NamedTuple):
 
 
 def read_case(line: str) -> Timed:
-    """Keeps the schedules that the module's own tiles allow."""
-    module, found = load(False), json.loads(line)
-    problem = module._Problem(*found["problem"])
-    problem = problem._replace(gpu=module._Gpu(*problem.gpu), copies=tuple(problem.copies))
+    """Keeps the schedules that the planner's own tiles allow."""
+    found = json.loads(line)
+    problem = _Problem(*found["problem"])
+    problem = problem._replace(gpu=_Gpu(*problem.gpu), copies=tuple(problem.copies))
     times = {(tuple(x), slices, tail and tuple(tail)): ns for x, slices, tail, ns in found["times"]}
-    schedules = [x for x in problem.schedules(module._TILES) if x in times]
+    schedules = [x for x in problem.schedules(_TILES) if x in times]
     ns = np.array([times[x] for x in schedules])
     return Timed(found["suite"], min(found["torch"]), problem, schedules, ns)
 
 
 def estimates(case: Timed) -> np.ndarray:
-    return np.array([load(False)._cost(case.problem, x) for x in case.schedules])
+    return np.array([costs._cost(case.problem, x) for x in case.schedules])
 
 
 def loss(cases: list[Timed]) -> float:
@@ -59,7 +64,7 @@ def loss(cases: list[Timed]) -> float:
 
 
 def fit(cases: list[Timed], names: list[str]) -> None:
-    constants, least = vars(load(False)), loss(cases)
+    constants, least = vars(costs), loss(cases)
     for step in STEPS:
         for name in names:
             for factor in (step, 1 / step):
@@ -85,12 +90,12 @@ def report(cases: list[Timed]) -> None:
 @click.argument("record", type=click.File())
 def main(record: Any) -> None:
     cases = [case for case in map(read_case, record) if case.schedules]
-    text = TEMPLATE.read_text(encoding="utf-8")
+    text = MODEL.read_text(encoding="utf-8")
     fit(cases, CONSTANT.findall(text))
     report(cases)
-    text = CONSTANT.sub(lambda found: f"{found[1]} = {getattr(load(False), found[1]):g}", text)
-    TEMPLATE.write_text(text, encoding="utf-8")
-    click.echo(f"Rewrote {TEMPLATE.relative_to(ROOT)}. Run `make generate` and `make bench`.")
+    text = CONSTANT.sub(lambda found: f"{found[1]} = {getattr(costs, found[1]):g}", text)
+    MODEL.write_text(text, encoding="utf-8")
+    click.echo(f"Rewrote {MODEL.relative_to(ROOT)}. Run `make generate` and `make bench`.")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from functools import cache, partial
 from pathlib import Path
 from random import Random
 from typing import Any
-from unittest import mock
 
 import click
 import torch
@@ -22,10 +21,15 @@ from kgen.cases.case import Case
 from kgen.cases.sheet import read_sheet
 from kgen.measure.inputs import ROTATION_BYTES
 from kgen.measure.timing import capture, replay_ms
+from kgen.runtime import tools
+from kgen.runtime.planner.costs import _cost
+from kgen.runtime.planner.problems import _Schedule
+from kgen.runtime.planner.tiles import _TILES, _Tile
 
 ROOT = Path(__file__).parents[1]
 SEED = 1001  # Not the one that `make bench` checks the planner with.
 COUNTS = {"medium": 240, "batched": 100, "decode": 60, "tall_k": 25, "models": 50}
+H100 = "sm_90", 132, 232448
 HOT_WINDOW_MS = 14
 LIKELY = 6  # So many of the cost model's best schedules are timed, of each kind.
 
@@ -88,35 +92,49 @@ def operands(case: Case, device: str = "cuda") -> list[torch.Tensor]:
     return found
 
 
+def multiply(case: Case) -> Any:
+    return load(True).bmm if case.batch else load(False).mm
+
+
 def problem_of(case: Case) -> Any:
-    module, (a, b) = load(bool(case.batch)), operands(case, "meta")
-    out = a.new_empty(*a.shape[:-1], b.shape[-1])
-    return module._describe(module._Gpu("sm_90", 132, 232448), a, b, out)
+    module, problems = load(bool(case.batch)), []
+
+    def note(product: Any, planned: Any) -> Any:
+        problems.append(product.problem)
+        return planned
+
+    with (
+        tools._pretending(module, H100),
+        tools._on_meta_tensors(module),
+        tools._choosing(module, note),
+        tools._recording(module, lambda *launch: None, run=False),
+    ):
+        multiply(case)(*operands(case, "meta"))
+    return problems[0]
 
 
 def likely_schedules(case: Case) -> list[Any]:
     """Of a few kinds apart, so that a poor model still shows what each kind can do."""
-    module, problem = load(bool(case.batch)), problem_of(case)
-    cost, tiles = partial(module._cost, problem), map(module._Tile._make, CANDIDATES)
-    ranked = sorted(problem.schedules([*module._TILES, *tiles]), key=cost)
+    problem = problem_of(case)
+    cost, tiles = partial(_cost, problem), map(_Tile._make, CANDIDATES)
+    ranked = sorted(problem.schedules([*_TILES, *tiles]), key=cost)
     whole = [x for x in ranked if x.slices == 1 and not x.tail]
     found = ranked[:LIKELY] + whole[:LIKELY] + [x for x in whole if x.tile.persistent]
     return [x for x in dict.fromkeys(found) if cost(x) < 1.5 * cost(ranked[0])]
 
 
 def forced(module: Any, schedule: Any) -> Any:
-    module._machine.plans.clear()
-    return mock.patch.object(module, "_choose", lambda *_: schedule)
+    return tools._choosing(module, lambda product, planned: schedule)
 
 
 def check(work: list[tuple[Case, tuple]]) -> Iterator[str]:
     """Compiles schedules, and says which of them fail or give a wrong result."""
     for case, (tile, slices, tail) in work:
         module, (a, b) = load(bool(case.batch)), operands(case)
-        schedule = module._Schedule(module._Tile(*tile), slices, tail and module._Tile(*tail))
+        schedule = _Schedule(_Tile(*tile), slices, tail and _Tile(*tail))
         try:
             with forced(module, schedule):
-                error = (module._run(a, b, None) - a @ b).abs().max().item()
+                error = (multiply(case)(a, b) - a @ b).abs().max().item()
             assert error < 0.05 * a.shape[-1] ** 0.5, f"off by {error}"
         except Exception as failure:
             yield f"{case.shape} {case.layout} {tile} {slices}: {str(failure)[-300:]}"
@@ -144,7 +162,7 @@ def time_case(case: Case, schedules: list[Any]) -> dict[str, Any]:
     for schedule in schedules:
         try:
             with forced(module, schedule):
-                graphs[schedule] = graph_of(lambda a, b: module._run(a, b, None))
+                graphs[schedule] = graph_of(multiply(case))
         except Exception as failure:
             click.echo(f"{case.shape} {schedule}: {str(failure)[-100:]}")
     # A card that is kept busy lowers its clock, the more so for a tile that wastes power.

@@ -100,10 +100,10 @@ def _check_writable(file: Path) -> None:
 
 def _store(file: Path, spec: Spec, results: "Results") -> None:
     """Prints the entries first, so that a refused write loses none."""
-    for entry in merge(spec.tuning, results.winners, results.coarse):
+    for entry in merge(spec.tuning, results.winners):
         if entry not in spec.tuning:
             click.echo(f"{TUNED} {entry}")
-    written = files.retune(file, spec, lambda old: merge(old, results.winners, results.coarse))
+    written = files.retune(file, spec, lambda old: merge(old, results.winners))
     for line in dict.fromkeys(line for each in written for line in each.dropped_tuning()):
         click.echo(line.replace(TUNED, "Removed:"))
     for comparison in written:

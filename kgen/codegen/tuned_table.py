@@ -1,14 +1,15 @@
 """Each entry of tuning as a row of a module's table `_TUNED`."""
 
 from dataclasses import astuple
+from typing import Any
 
 from kgen.spec.tuning import Entry
 
 
-def row(entry: Entry) -> dict[str, object]:
+def row(entry: Entry) -> dict[str, Any]:
     """The arguments of the module's `_Tuned`."""
     product, schedule = entry.product, entry.schedule
-    fields: dict[str, object] = {
+    fields: dict[str, Any] = {
         "gpu": (product.gpu, product.sms),
         "math": product.math,
         "layout": product.layout,

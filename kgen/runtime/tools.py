@@ -44,5 +44,21 @@ def _recording(module: Any, record: Callable[[Any, list], None], *, run: bool) -
 
 
 def _choosing(module: Any, choose: Callable[[Any, Any], Any]) -> Any:
-    """`choose` gets each product and its planned schedule, and gives the one to use."""
-    return _replaced(module, choose=choose, plans={})
+    """`choose` gets each product and its schedule so far, and gives the one to use.
+
+    For a quantised weight, None says to widen it in memory. A plain product follows.
+    """
+    real = _machine_of(module).choose
+
+    def chained(product: Any, planned: Any) -> Any:
+        return choose(product, real(product, planned))
+
+    return _replaced(module, choose=chained, plans={})
+
+
+def _retune(module: Any, rows: tuple) -> None:
+    """From now on, these replace the module's own tuning. It must have some."""
+    machine = _machine_of(module)
+    if rows != machine.tuned:
+        machine.tuned = rows
+        machine.plans.clear()

@@ -62,11 +62,11 @@ class Tile:
     per_sm: int
     tma: bool
     persistent: bool
-    swap: bool = False  # It is computed as its transpose.
+    transposed: bool = False  # Whether it is computed that way. A line calls this `swap`.
 
     def __post_init__(self) -> None:
-        _among("a tile's m", self.m, TILE_WIDTHS if self.swap else TILE_HEIGHTS)
-        _among("a tile's n", self.n, TILE_HEIGHTS if self.swap else TILE_WIDTHS)
+        _among("a tile's m", self.m, TILE_WIDTHS if self.transposed else TILE_HEIGHTS)
+        _among("a tile's n", self.n, TILE_HEIGHTS if self.transposed else TILE_WIDTHS)
         _among("a tile's k", self.k, BLOCK_SIZES)
         _among("warps", self.warps, (1, 2, 4, 8, 16))
         _between("stages", self.stages, 2, 16)
@@ -82,12 +82,12 @@ class Tile:
 
     def suits(self, math: str) -> bool:
         if math in WEIGHTS:
-            return self.is_one_block and self.swap and not self.persistent and self.k >= NARROW_STEP
-        plain = self.is_one_block and not (self.persistent or self.swap)
+            return self.is_one_block and self.transposed and not self.persistent and self.k >= NARROW_STEP
+        plain = self.is_one_block and not (self.persistent or self.transposed)
         return math != "planes" or (plain and self.k == 32)
 
 
-def swaps_by_default(m: int, n: int, math: str) -> bool:
+def is_transposed_by_default(m: int, n: int, math: str) -> bool:
     """For a line without the word `swap`: wgmma takes rows by 64s."""
     return math in WEIGHTS or (m % 64 != 0 and n >= 64 and math != "planes")
 
@@ -222,13 +222,13 @@ class _Words:
         warps, stages, per_sm = (self.number(prefix + x) for x in ("warps", "stages", "per_sm"))
         tma, persistent = self.flag(f"{prefix}tma"), self.flag(f"{prefix}persistent")
         said = f"{prefix}swap" in self.left
-        swap = self.flag(f"{prefix}swap") if said else swaps_by_default(m, n, math)
-        return Tile(m, n, k, warps, stages, per_sm, tma, persistent, swap)
+        transposed = self.flag(f"{prefix}swap") if said else is_transposed_by_default(m, n, math)
+        return Tile(m, n, k, warps, stages, per_sm, tma, persistent, transposed)
 
 
 def _tile_words(key: str, prefix: str, tile: Tile, math: str) -> dict[str, object]:
     names = ["warps", "stages", "per_sm", "tma", "persistent"]
-    names += ["swap"] * (tile.swap != swaps_by_default(tile.m, tile.n, math))
+    names += ["swap"] * (tile.transposed != is_transposed_by_default(tile.m, tile.n, math))
     return {key: f"{tile.m}x{tile.n}x{tile.k}"} | {prefix + x: getattr(tile, x) for x in names}
 
 

@@ -23,7 +23,6 @@ from kgen.tune.trial import Task, find_tasks, steer, write_trial
 
 @dataclass
 class Results:
-    coarse: ranges.Coarse
     winners: dict[Product, Schedule | None] = field(default_factory=dict)  # None: the planner.
     failures: list[str] = field(default_factory=list)
 
@@ -46,7 +45,7 @@ def run(
 ) -> Results:
     """`folder` is for scratch files."""
     trial = write_trial(spec, folder)
-    results = Results(trial.coarse)
+    results = Results()
     tasks = _distinct_tasks([replace(job, target=trial) for job in jobs], results)
     if "triton" in backends:
         _compete(spec, tasks, space, backends, results)
@@ -60,7 +59,7 @@ def _distinct_tasks(jobs: Sequence[Job], results: Results) -> list[Task]:
     for job in jobs:
         with results.attempt(job, job.label):
             for task in find_tasks(job):
-                first = tasks.setdefault(ranges.rounded(task.product, results.coarse), task)
+                first = tasks.setdefault(ranges.rounded(task.product), task)
                 if first.product != task.product:
                     click.echo(f"{task.product.label}: shares the entry of {first.product.label}")
     return list(tasks.values())
@@ -69,7 +68,7 @@ def _distinct_tasks(jobs: Sequence[Job], results: Results) -> list[Task]:
 def _compete(
     spec: Spec, tasks: Sequence[Task], space: str, backends: Sequence[str], results: Results
 ) -> None:
-    seeded = {task: _seeded(spec, task, backends, results.coarse) for task in tasks}
+    seeded = {task: _seeded(spec, task, backends) for task in tasks}
     fields = {task: [*dict.fromkeys(seeded[task] + candidates(task, space))] for task in tasks}
     trials = [*dict.fromkeys(task.trying(each) for task in tasks for each in (None, *fields[task]))]
     with _progress("Compiling", len(trials)) as advance:
@@ -87,14 +86,14 @@ def _compete(
 
 
 def _seeded(
-    spec: Spec, task: Task, backends: Sequence[str], coarse: ranges.Coarse
+    spec: Spec, task: Task, backends: Sequence[str]
 ) -> list[Schedule]:
     """torch, and what serves this product now: a wider search may have found that."""
-    own = ranges.rounded(task.product, coarse)
+    own = ranges.rounded(task.product)
     present = [
         entry.schedule
         for entry in spec.tuning
-        if own.m in entry.rows and replace(ranges.rounded(entry.product, coarse), m=own.m) == own
+        if own.m in entry.rows and replace(ranges.rounded(entry.product), m=own.m) == own
     ]
     return [schedule for schedule in (*present, BY_TORCH) if schedule.backend in backends]
 

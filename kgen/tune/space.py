@@ -9,7 +9,7 @@ from kgen.spec.tuning import BLOCK_SIZES, TILE_HEIGHTS, TILE_WIDTHS, Schedule, T
 from kgen.spec.weights import WEIGHTS
 from kgen.tune.trial import Task
 
-Shape = tuple[int, int, bool]  # A tile's m, n and swap.
+Shape = tuple[int, int, bool]  # A tile's m, n and transposed.
 
 # How many are taken of the module's own schedules, and of those with tiles that it lacks.
 SPACES = {"default": (12, 8), "full": (50, 250)}
@@ -46,26 +46,26 @@ def candidates(task: Task, space: str) -> list[Schedule]:
 
 
 def _shape(tile: Tile) -> Shape:
-    return tile.m, tile.n, tile.swap
+    return tile.m, tile.n, tile.transposed
 
 
 def _shapes(task: Task) -> Iterator[Shape]:
     """Several blocks, or a transpose, pay only where they give wgmma its 64 rows."""
     timed = task.product
-    for height, width, swap in product(TILE_HEIGHTS, TILE_WIDTHS, (False, True)):
-        m, n = (width, height) if swap else (height, width)
+    for height, width, transposed in product(TILE_HEIGHTS, TILE_WIDTHS, (False, True)):
+        m, n = (width, height) if transposed else (height, width)
         one_block = m in BLOCK_SIZES and n in BLOCK_SIZES
         if n < 32 or m >= max(2 * timed.m, 32) or n >= max(2 * timed.n, 48):
             continue
         if timed.math in WEIGHTS:
-            if one_block and swap and n >= WGMMA_ROWS:
-                yield m, n, swap
-        elif one_block and not swap:
-            yield m, n, swap
+            if one_block and transposed and n >= WGMMA_ROWS:
+                yield m, n, transposed
+        elif one_block and not transposed:
+            yield m, n, transposed
         elif height % WGMMA_ROWS == 0:
             maths = ("half", "tf32") if one_block else ("half",)
             if timed.math in maths and not (one_block and m >= WGMMA_ROWS):
-                yield m, n, swap
+                yield m, n, transposed
 
 
 def _new_tiles(task: Task) -> Iterator[Tile]:
@@ -74,22 +74,22 @@ def _new_tiles(task: Task) -> Iterator[Tile]:
     steps = [k for k in BLOCK_SIZES[1:] if k < 2 * timed.k or k == BLOCK_SIZES[1]]
     # An fp32 product is offered no TMA where the copies for it would be too large.
     loadings = [(True, True), (True, False)] * any(tile.tma for tile in task.tiles)
-    for (m, n, swap), warps, per_sm in product(_shapes(task), (1, 2, 4, 8), (1, 2, 4, 8)):
+    for (m, n, transposed), warps, per_sm in product(_shapes(task), (1, 2, 4, 8), (1, 2, 4, 8)):
         sums = m * n * (3 if timed.math == "planes" else 2 if timed.math in WEIGHTS else 1)
         if sums // (32 * warps) not in SUMS_PER_THREAD or sums * per_sm > SUMS_PER_SM:
             continue
-        if (m * n >= 64 * 64 or swap) and warps < 4:  # wgmma takes four warps.
+        if (m * n >= 64 * 64 or transposed) and warps < 4:  # wgmma takes four warps.
             continue
         one_block = m in BLOCK_SIZES and n in BLOCK_SIZES
-        if not one_block and gcd(n if swap else m, 256) < 16 * warps:  # A warp takes 16 rows.
+        if not one_block and gcd(n if transposed else m, 256) < 16 * warps:  # A warp takes 16 rows.
             continue
         # Any other tile is stored in strips, which always fit.
-        if swap and m * n * timed.staged > task.shared // per_sm - BARRIER_BYTES:
+        if transposed and m * n * timed.staged > task.shared // per_sm - BARRIER_BYTES:
             continue
         for k, (tma, persistent) in product(steps, [*loadings, (False, False)]):
             if persistent and not one_block:
                 continue
-            wanted = Tile(m, n, k, warps, MAX_STAGES, per_sm, tma, persistent, swap)
+            wanted = Tile(m, n, k, warps, MAX_STAGES, per_sm, tma, persistent, transposed)
             if wanted.suits(timed.math) and (tile := task.fitted(wanted)):
                 yield tile
                 if tile.stages > 3:
@@ -102,7 +102,7 @@ def _distance(tile: Tile, leaders: Sequence[Tile]) -> float:
     return min(
         sum(abs(log2(getattr(tile, name) / getattr(leader, name))) for name in sizes)
         + (tile.persistent != leader.persistent)
-        + (tile.swap != leader.swap)
+        + (tile.transposed != leader.transposed)
         + 2 * (tile.tma != leader.tma)
         + rank / 2
         for rank, leader in enumerate(leaders)

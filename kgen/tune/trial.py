@@ -1,7 +1,6 @@
-"""A scratch copy of a module, whose table is swapped so that it runs one candidate at a time.
+"""A scratch copy of a module, whose table is replaced so that it runs one candidate at a time.
 
 A candidate thus takes the very path that it will take once it is written into the module.
-This is the only file of kgen that knows a module's private names.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,36 +9,30 @@ from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 from kgen.cases.jobs import Job, Target
 from kgen.codegen import tuned_table
 from kgen.codegen.render import formatted, render_module
 from kgen.measure.contenders import contender, load_module, step
 from kgen.measure.inputs import make_grad, make_inputs
+from kgen.runtime.planner.tiles import _Tile
+from kgen.runtime.planner.tuned import _Tuned
+from kgen.runtime.tools import _choosing, _recording, _retune
 from kgen.spec.tuning import BY_TORCH, Entry, Product, Schedule, Tile
 from kgen.spec.tuning_rules import misfit, why_not_aten
 from kgen.spec.variant import Spec
-from kgen.tune.ranges import Coarse
 
 
 @dataclass(frozen=True)
 class Trial(Target):
     entries: tuple[Entry, ...] = ()
 
-    @property
-    def coarse(self) -> Coarse:
-        coarse: Coarse = load_module(self.path)._coarse
-        return coarse
-
     def function(self, module: ModuleType) -> Callable[..., Any]:
         call = super().function(module)
-        table = tuple(module._Tuned(**tuned_table.row(entry)) for entry in self.entries)
+        table = tuple(_Tuned(**tuned_table.row(entry)) for entry in self.entries)
 
         def steered(**arguments: Any) -> Any:
-            if table != module._TUNED:
-                vars(module).update(_TUNED=table)
-                module._machine.plans.clear()
+            _retune(module, table)
             return call(**arguments)
 
         return steered
@@ -52,6 +45,7 @@ class Task:
     job: Job
     product: Product
     problem: Any  # The module's own `_Problem`.
+    cost: Callable[[Any, Any], float]  # Its cost model, from that and a schedule.
     tiles: tuple[Tile, ...]  # What the planner chooses among,
     planned: Schedule  # and what it chose.
 
@@ -70,23 +64,18 @@ class Task:
     def fitted(self, tile: Tile) -> Tile | None:
         """With the stages that fit its share of an SM, or None if this GPU cannot run it."""
         gpu = self.problem.gpu._replace(shared=self.shared // tile.per_sm)
-        found = self.problem._replace(gpu=gpu).fitted(self._own([tile]))
+        found = self.problem._replace(gpu=gpu).fitted(_own([tile]))
         return next(map(_stored_tile, found), None)
 
     def ranked(self, *groups: Sequence[Tile]) -> list[Schedule]:
         """The planner's ways to use each group of tiles, by its cost model and the best first."""
-        cost = getattr(type(self.problem), "cost", load_module(self.job.target.path)._cost)
-        found = [each for tiles in groups for each in self.problem.schedules(self._own(tiles))]
+        found = [each for tiles in groups for each in self.problem.schedules(_own(tiles))]
         schedules = []
-        for each in sorted(found, key=lambda each: cost(self.problem, each)):
+        for each in sorted(found, key=lambda each: self.cost(self.problem, each)):
             with suppress(ValueError):  # A header could not hold it.
                 if not misfit(self.job.spec, self.entry(schedule := _stored(each))):
                     schedules.append(schedule)
         return schedules
-
-    def _own(self, tiles: Iterable[Tile]) -> list[Any]:
-        module = load_module(self.job.target.path)
-        return [module._Tile(*astuple(tile)) for tile in tiles]
 
 
 def write_trial(spec: Spec, folder: Path) -> Trial:
@@ -109,38 +98,31 @@ def steer(job: Job, schedules: Mapping[Task, Schedule]) -> Job:
 def find_tasks(job: Job) -> list[Task]:
     """Calls the module with its launches switched off, and notes what it plans."""
     module = load_module(job.target.path)
-    products, tasks, choose = list[Product](), list[Task](), module._choose
+    tasks = []
 
-    def look_up(problem: Any, a: Any, b: Any) -> None:
-        layout = "".join("T" if module._is_transposed(x) else "N" for x in (a, b))
-        kind = getattr(problem, "math", "half"), layout, problem.aligned
-        epilogue = problem.epilogue_bytes, problem.epilogue_loads
-        batch, (m, k), n = len(a) if a.dim() == 3 else 0, a.shape[-2:], b.shape[-1]
-        gpu = problem.gpu
-        products.append(Product(gpu.arch, gpu.sms, *kind, *epilogue, batch=batch, m=m, n=n, k=k))
-
-    def note(problem: Any, tiles: Any = None, **options: Any) -> Any:
-        tiles = tiles or module._TILES
-        planned = choose(problem, tiles, **options)
-        offered = tuple(map(_stored_tile, tiles))
-        tasks.append(Task(job, products.pop(), problem, offered, _stored(planned)))
+    def note(product: Any, planned: Any) -> Any:
+        # With no schedule, a quantised weight is widened, and a plain product follows.
+        if planned and product.is_tunable:
+            offered = tuple(map(_stored_tile, product.tiles))
+            kind = _stored_product(product)
+            tasks.append(Task(job, kind, product.problem, product.cost, offered, _stored(planned)))
         return planned
 
-    def note_narrow(problem: Any, wide: Any) -> Any:
-        product, planned = products.pop(), choose_narrow(problem, wide)
-        if planned:  # Otherwise the weight is widened, and a plain product follows.
-            offered = tuple(map(_stored_tile, module._NARROW_TILES))
-            tasks.append(Task(job, product, problem, offered, _stored(planned)))
-        return planned
-
-    choose_narrow: Any = getattr(module, "_choose_narrow", None)
-    with (
-        mock.patch.multiple(module, _tuned_schedule=look_up, _choose=note),
-        mock.patch.object(module, "_choose_narrow", note_narrow, create=True),
-        mock.patch.multiple(module._machine, plans={}, launch=lambda *arguments: None),
-    ):
+    with _choosing(module, note), _recording(module, lambda *launch: None, run=False):
         step(contender(job, job.target), make_inputs(job, seed=None), make_grad(job, seed=None))
     return tasks
+
+
+def _own(tiles: Iterable[Tile]) -> list[_Tile]:
+    return [_Tile(*astuple(tile)) for tile in tiles]
+
+
+def _stored_product(product: Any) -> Product:
+    problem, a, b = product.problem, product.a.view, product.b.view
+    kind = problem.gpu.arch, problem.gpu.sms, problem.math, product.layout, problem.aligned
+    epilogue = problem.epilogue_bytes, problem.epilogue_loads
+    batch, (m, k) = len(a) if a.dim() == 3 else 0, a.shape[-2:]
+    return Product(*kind, *epilogue, batch=batch, m=m, n=b.shape[-1], k=k)
 
 
 def _stored(schedule: Any) -> Schedule:

@@ -1,17 +1,31 @@
 """Steers a module down each of its paths and records its launches.
 
-This is the only file of these tests that knows a module's private names.
+It does so through kgen/runtime/tools.py.
 """
 
 import inspect
+import re
 from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 
-PRODUCT, SLICE, SUM = "_product_kernel", "_slice_kernel", "_sum_kernel"
-COPY, PLANES, WIDEN = "_copy_kernel", "_split_kernel", "_widen_kernel"
+from kgen.runtime import tools
+from kgen.runtime.planner.problems import _Schedule
+from kgen.runtime.planner.tiles import _GROUP_TILES, _TILES, _Tile
+
+# What a kernel does, whichever product it belongs to. Any other kernel goes by its name.
+PRODUCT, SLICE, SUM, GROUPED = "product", "slice", "sum", "grouped"
+COPY, PLANES, WIDEN = "copy", "planes", "widen"
+_ROLES = {
+    r"_(product|gate|up)_kernel": PRODUCT,
+    r"_\w+_slice_kernel": SLICE,
+    r"_\w+_sum_kernel": SUM,
+    r"_copy_\w*kernel": COPY,
+    r"_split_\w*kernel": PLANES,
+    r"_widen_\w+": WIDEN,
+}
 
 # A path is how operands are loaded, and then what becomes of the last wave of tiles: with
 # "tail" it gets a narrower tile, and with "split" its K is cut into slices.
@@ -19,9 +33,9 @@ HALF_PATHS = ["pointer", "pointer split", "tma", "tma split", "copied"]
 FP32_PATHS = ["pointer", "pointer split", "planes", "planes split"]
 
 # Forced paths use this tile on this many SMs, so that a small product takes several waves.
-SMALL_TILE = {"m": 64, "n": 64, "k": 32, "warps": 4, "stages": 3, "per_sm": 1, "swap": False}
+SMALL_TILE = _Tile(64, 64, 32, 4, 3, per_sm=1, tma=False, persistent=False, transposed=False)
 FEW_SMS = 4
-GROUP_TILES, NARROW_TILES = 6, 8
+TILES, GROUP_TILES, QUANTISED_TILES = _TILES, _GROUP_TILES, 8
 
 
 class Launch(NamedTuple):
@@ -51,27 +65,15 @@ def products_among(launched):
     return [launch for launch in launched if launch.kernel in (PRODUCT, SLICE)]
 
 
-def runtime(module):
-    """Where a module's common parts are: in the module, or with --shared beside it."""
-    return getattr(module, "_rt", module)
-
-
 def plans_kept(module):
-    return len(runtime(module)._machine.plans)
+    return len(tools._machine_of(module).plans)
 
 
 @contextmanager
 def launches(module, *, run=True):
     """Yields a list that collects the module's launches. Without `run` they do nothing."""
-    machine, launched = runtime(module)._machine, []
-    real = machine.launch
-
-    def record(launch, args, device):
-        launched.append(_describe(module, launch, args))
-        if run:
-            real(launch, args, device)
-
-    with mock.patch.object(machine, "launch", record):
+    launched = []
+    with tools._recording(module, lambda *x: launched.append(_describe(module, *x)), run=run):
         yield launched
 
 
@@ -93,13 +95,13 @@ def forced(module, path, **tile_changes):
 def forced_gradients(module, path, **tile_changes):
     """The same for a module whose other kernels choose for themselves. Yields the launches."""
     loads, *last_wave = path.split()
-    tma, split, rt = loads != "pointer", "split" in last_wave, runtime(module)
+    tma, split = loads != "pointer", "split" in last_wave
 
-    def choose(problem, *_, **__):
-        persistent = tma and getattr(problem, "math", "half") in ("half", "tf32")
-        tile = rt._Tile(**SMALL_TILE | {"tma": tma, "persistent": persistent} | tile_changes)
+    def choose(product):
+        persistent = tma and product.problem.math in ("half", "tf32")
+        tile = SMALL_TILE._replace(tma=tma, persistent=persistent)._replace(**tile_changes)
         tail = tile._replace(n=tile.n // 2) if "tail" in last_wave else None
-        return rt._Schedule(tile, 2 if split else 1, tail)
+        return _Schedule(tile, 2 if split else 1, tail)
 
     with pretending(module, sms=FEW_SMS), _choosing(module, choose), launches(module) as launched:
         yield launched
@@ -110,8 +112,8 @@ def forced_gradients(module, path, **tile_changes):
 def pinned(module, tile, slices=1):
     """Runs every product with one tile of the module's own, and fails unless one ran."""
 
-    def choose(problem, *_, **__):
-        return runtime(module)._Schedule(*problem.fitted([tile]), slices)
+    def choose(product):
+        return _Schedule(*product.problem.fitted([tile]), slices)
 
     with _choosing(module, choose), launches(module) as launched:
         yield
@@ -119,54 +121,39 @@ def pinned(module, tile, slices=1):
 
 
 @contextmanager
-def pinned_groups(module, number):
-    """Runs every grouped product with one tile of the module's table."""
-    assert len(module._GROUP_TILES) == GROUP_TILES, "a tile would go untested"
-    tiles = module._GROUP_TILES[number : number + 1]
-    with _choosing(module, lambda problem, _: next(problem.schedules(tiles))):
+def pinned_groups(module, tile):
+    """Runs every grouped product with one tile."""
+    with _choosing(module, lambda product: next(product.problem.schedules([tile]))):
         yield
 
 
 @contextmanager
 def in_registers(module, number=None, slices=1, first=True, **changes):
-    """Widens a narrow weight in the K loop, with that tile of the module's or with a small one.
+    """Widens a quantised weight in the K loop, with that tile of its kind's or with a small one.
 
     Without `first`, other products may run too, as an adapter's do.
     """
-    rt = runtime(module)
-    small = rt._Tile(16, 64, 128, 4, 3, 1, False, False, True)._replace(**changes)
-    assert len(module._NARROW_TILES) <= NARROW_TILES, "a tile would go untested"
-    tile = small if number is None else module._NARROW_TILES[number % len(module._NARROW_TILES)]
+    small = _Tile(16, 64, 128, 4, 3, 1, False, False, True)._replace(**changes)
 
-    def choose(problem, _):
-        return rt._Schedule(*problem.fitted([tile]), slices)
+    def choose(product):
+        assert len(product.tiles) <= QUANTISED_TILES, "a tile would go untested"
+        tile = small if number is None else product.tiles[number % len(product.tiles)]
+        return _Schedule(*product.problem.fitted([tile]), slices)
 
-    with _choosing_narrow(module, choose) as launched:
+    with _choosing_quantised(module, choose) as launched:
         yield
     assert not first or launched[0].kernel == (SLICE if slices > 1 else PRODUCT)
 
 
 @contextmanager
 def in_memory(module, most_bytes=2**27, first=True):
-    """Widens a narrow weight into scratch, that many bytes at a time. Yields the launches."""
+    """Widens a quantised weight into scratch, that many bytes at a time. Yields the launches."""
     with (
-        mock.patch.object(module, "_MOST_WIDENED", most_bytes),
-        _choosing_narrow(module, lambda *problems: None) as launched,
+        tools._replaced(module, most_widened=most_bytes),
+        _choosing_quantised(module, lambda product: None) as launched,
     ):
         yield launched
     assert WIDEN in [launch.kernel for launch in launched[: 1 if first else None]]
-
-
-@contextmanager
-def _choosing_narrow(module, choose):
-    chosen = mock.Mock(side_effect=choose)
-    with (
-        mock.patch.object(module, "_choose_narrow", chosen),
-        mock.patch.object(runtime(module)._machine, "plans", {}),
-        launches(module) as launched,
-    ):
-        yield launched
-    assert chosen.called
 
 
 @contextmanager
@@ -180,17 +167,10 @@ def poisoned(module):
 
         return filled
 
-    def allocate(plan, name, *arguments):
-        stand_in = real(plan, name, *arguments)
-        plan.buffers[name] = poisoning(plan.buffers[name])
-        return stand_in
-
-    rt = runtime(module)
-    real = rt._Plan.allocate
+    real = tools._machine_of(module).allocator
     with (
         mock.patch.object(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty)),
-        mock.patch.object(rt._Plan, "allocate", allocate),
-        mock.patch.object(rt._machine, "plans", {}),
+        tools._replaced(module, allocator=lambda device: poisoning(real(device)), plans={}),
     ):
         yield
 
@@ -198,32 +178,56 @@ def poisoned(module):
 @contextmanager
 def pretending(module, **description):
     """Changes the `arch`, `sms` or `shared` that the planner sees."""
-    machine = runtime(module)._machine
-    real = machine.gpu
-    with mock.patch.multiple(machine, gpu=lambda *x: real(*x)._replace(**description), plans={}):
+    real = tools._machine_of(module).gpu
+    with tools._replaced(module, gpu=lambda *x: real(*x)._replace(**description), plans={}):
         yield
 
 
 @contextmanager
 def planned_tiles(module):
     """Yields two sets, which collect the tiles on offer and those chosen. Nothing runs."""
-    offered, chosen, real = set(), set(), runtime(module)._choose
+    offered, chosen = set(), set()
 
-    def choose(problem, *tiles, **options):
-        offered.update(problem.fitted(tiles[0] if tiles else runtime(module)._TILES))
-        schedule = real(problem, *tiles, **options)
-        chosen.add(schedule.tile)
-        return schedule
+    def note(product, planned):
+        offered.update(product.problem.fitted(product.tiles))
+        chosen.add(planned.tile)
+        return planned
 
-    with _choosing(module, choose), launches(module, run=False):
+    with tools._choosing(module, note), launches(module, run=False):
         yield offered, chosen
 
 
-@contextmanager
+def _is_quantised(product):
+    return hasattr(product.problem, "weight_bytes")
+
+
 def _choosing(module, choose):
-    rt = runtime(module)
-    with mock.patch.object(rt, "_choose", choose), mock.patch.object(rt._machine, "plans", {}):
-        yield
+    """For each product that takes any of the usual tiles."""
+
+    def steer(product, planned):
+        is_usual = product.is_tunable and not _is_quantised(product)
+        return choose(product) if is_usual else planned
+
+    return tools._choosing(module, steer)
+
+
+@contextmanager
+def _choosing_quantised(module, choose):
+    chosen = mock.Mock(side_effect=choose)
+
+    def steer(product, planned):
+        return chosen(product) if _is_quantised(product) else planned
+
+    with tools._choosing(module, steer), launches(module) as launched:
+        yield launched
+    assert chosen.called
+
+
+def _role_of(kernel):
+    name = kernel.fn.__name__
+    if {"table", "TILE"} <= set(kernel.arg_names):
+        return GROUPED
+    return next((role for pattern, role in _ROLES.items() if re.fullmatch(pattern, name)), name)
 
 
 def _describe(module, launch, arguments):
@@ -237,7 +241,7 @@ def _describe(module, launch, arguments):
         else argument
         for parameter, argument in zip(parameters, arguments, strict=True)
     )
-    return Launch(module.__name__, kernel.fn.__name__, classes, tuple(launch.options.items()))
+    return Launch(module.__name__, _role_of(kernel), classes, tuple(launch.options.items()))
 
 
 def _class_of(argument, general=False):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from groups import ACTIVATIONS, assert_right, expert_inputs, experts_by_torch, function_of, step
-from paths import GROUP_TILES, launches, pinned_groups, pretending
+from paths import GROUPED, GROUP_TILES, launches, pinned_groups, pretending
 from support import DEVICE, DTYPES, ON_GPU, load, randn, slow
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -110,7 +110,7 @@ def test_any_strides_and_an_expanded_gradient():
 def test_a_frozen_weight_costs_no_product(frozen, products):
     with launches(load(PLAIN)) as launched:
         check(expert_inputs(**SMALL), frozen=frozen)
-    assert sum(launch.kernel == "_grouped_kernel" for launch in launched) == products
+    assert sum(launch.kernel == GROUPED for launch in launched) == products
 
 
 @pytest.mark.parametrize("frozen", [(), FLOATS[1:3]])

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from groups import assert_right, function_of, grouped_by_torch, grouped_inputs, offsets, step
-from paths import launches, pretending
+from paths import GROUPED, launches, pretending
 from support import DEVICE, DTYPES, ON_GPU, load, randn, slow, tf32_allowed
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -116,7 +116,7 @@ def test_the_gradient_of_a_sum_and_of_a_transposed_weight():
 def test_only_the_wanted_gradients_are_computed_and_counted(frozen, products):
     with launches(load(PLAIN)) as launched, FlopCounterMode(display=False) as counter:
         step(function_of(PLAIN), grouped_inputs([9, 7]), frozen=frozen)
-    assert sum(launch.kernel == "_grouped_kernel" for launch in launched) == products
+    assert sum(launch.kernel == GROUPED for launch in launched) == products
     assert counter.get_total_flops() == products * 2 * 16 * 40 * 24
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from adapters import LORA, SCALING, assert_right, by_torch, function_of, lora_inputs
 from narrow import FINEST, narrow_weight
 from paths import (
-    NARROW_TILES,
+    QUANTISED_TILES,
     forced_gradients,
     in_memory,
     in_registers,
@@ -214,7 +214,7 @@ def test_a_narrow_weights_scale_never_touches_the_adapter(kind, path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(NARROW_TILES))
+@pytest.mark.parametrize("number", range(QUANTISED_TILES))
 @pytest.mark.parametrize("kind", ["int4", "int8"])
 def test_every_tile_of_a_narrow_weight(kind, number):
     command = f"{LORA} --weights {kind}"

@@ -13,7 +13,7 @@ from narrow import (
     narrow_weight,
     pack,
 )
-from paths import NARROW_TILES, WIDEN, in_memory, in_registers, launches, pretending
+from paths import QUANTISED_TILES, WIDEN, in_memory, in_registers, launches, pretending
 from support import DEVICE, DTYPES, ON_GPU, load, randn, slow
 
 BF16, FP16, FP32 = DTYPES.values()
@@ -50,7 +50,7 @@ def test_sizes_that_are_no_multiple_of_a_tile(kind, layout, n, k, path):
         check(module, kind, layout, 19, n, k)
 
 
-@pytest.mark.parametrize("number", [0, *slow(*range(1, NARROW_TILES))])
+@pytest.mark.parametrize("number", [0, *slow(*range(1, QUANTISED_TILES))])
 @pytest.mark.parametrize(
     "kind, layout", [*FINEST.items(), ("int4", 32), ("int8", "row"), ("fp8", "row")]
 )

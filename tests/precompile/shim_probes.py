@@ -14,7 +14,6 @@ import sys
 import uuid
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import astuple
-from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -22,8 +21,9 @@ from unittest import mock
 
 from shim_modules import COMMAND_OF, emitted
 
+from kgen.runtime.planner.problems import _Schedule
 from kgen.runtime.precompile.gpus import _TARGET_GPUS
-from kgen.runtime.tools import _pretending, _recording
+from kgen.runtime.tools import _choosing, _pretending, _recording
 
 
 class Outcome(NamedTuple):
@@ -136,24 +136,30 @@ def cache_hits(name, program, libcuda_path, gpu="h100"):
     return hits
 
 
-def compile_every_narrow_tile(kind, gpu):
-    """Compiles each tile that this GPU can run, and then the widening. Returns how many tiles."""
+def compile_every_quantised_tile(kind, gpu):
+    """Compiles the widening, and then each tile that this GPU can run. Returns how many tiles."""
     import torch
 
-    x, fitted = torch.empty(256, 1024, dtype=torch.bfloat16), []
+    x, pending, compiled = torch.empty(256, 1024, dtype=torch.bfloat16), [], 0
 
-    def choose(problem, _, tile):
-        fitted.extend(found := [*problem.fitted([tile])])
-        return module._Schedule(*found) if found else module._Schedule(fitted[-1])
+    def choose(product, planned):
+        if not hasattr(product.problem, "weight_bytes"):
+            return planned
+        if pending:
+            return _Schedule(pending.pop())
+        pending.extend(product.problem.fitted(product.tiles))
+        return None
+
+    def call():
+        with _choosing(module, choose):
+            getattr(module, f"linear_{kind}")(x, *module.quantize(x))
 
     with _never_launching(f"linear_{kind}_bf16", gpu) as module:
-        weight, scale = module.quantize(x)
-        for tile in sorted(module._NARROW_TILES, key=lambda tile: (tile.tma, tile.m)):
-            module._machine.plans.clear()
-            module._choose_narrow = partial(choose, tile=tile)
-            getattr(module, f"linear_{kind}")(x, weight, scale)
-        module._widen(weight, scale, x.dtype)
-    return len(fitted)
+        call()
+        while pending:
+            call()
+            compiled += 1
+    return compiled
 
 
 @contextmanager

@@ -175,7 +175,7 @@ def test_each_tile_fits_and_is_not_serialised(apart, tmp_path, case):
     (tmp_path / "module.py").write_text(render_module(parse_command(case.command)))
     kernels = apart(compile_every_tile, tmp_path / "module", case.program, case.slices, case.tf32)
     assert len({each.tile for each in kernels}) > 1
-    assert any(each.kernel == "_slice_kernel" for each in kernels) == case.slices
+    assert any(each.kernel.endswith("_slice_kernel") for each in kernels) == case.slices
     assert [each for each in kernels if each.serialised] == []
     assert [each for each in kernels if each.shared > SHARED_BYTES] == []
     if not case.may_spill:  # An adapter's thin product, the one with `scaling`, has few columns.

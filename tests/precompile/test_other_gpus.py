@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from shim_probes import compile_every_narrow_tile, compile_kernels
+from shim_probes import compile_every_quantised_tile, compile_kernels
 
 # For each architecture: a card, its shared memory, and its tensor cores' instruction.
 TARGETS = {
@@ -95,7 +95,7 @@ def test_the_loss_groups_and_adapters_fit_and_use_tensor_cores(apart, cache, nam
 @pytest.mark.parametrize("kind", ["fp8", "int8", "int4"])
 def test_every_tile_of_a_narrow_weight_fits_and_uses_tensor_cores(apart, cache, kind, arch):
     gpu, _, instruction = TARGETS[arch]
-    tiles = apart(compile_every_narrow_tile, kind, gpu)
+    tiles = apart(compile_every_quantised_tile, kind, gpu)
     kernels = products(cache, arch)
     assert len(kernels) == tiles and any(cache.glob("*/_widen_kernel.json"))
     for kernel in kernels:

@@ -8,6 +8,8 @@ from unittest import mock
 
 from shim_probes import _identity, _never_launching
 
+from kgen.runtime import tools
+
 
 class Compiled(NamedTuple):
     kernel: str
@@ -24,12 +26,16 @@ def compile_every_tile(name, program, slices, tf32):
 
     with _never_launching(name, "h100") as module, triton.knobs.nvidia.scope():
         triton.knobs.nvidia.dump_ptxas_log = True
-        module._machine.allows_tf32 = lambda: tf32
-        return [_compile(*kernel) for kernel in _kernels(module, program, slices)]
+        # On so many SMs no product fills a wave, so every tile may be split along K.
+        with (
+            tools._pretending(module, ("sm_90", 10_000, 232448)),
+            tools._replaced(module, allows_tf32=lambda: tf32),
+        ):
+            return [_compile(*kernel) for kernel in _kernels(module, program, slices)]
 
 
 def _kernels(module, program, slices):
-    """Runs the program once for each schedule that is on offer, with that one the cheapest."""
+    """Runs the program once for each schedule that is on offer, wherever a product can take it."""
     found, offered, wanted = {}, {}, None
 
     def note(source, target, options):
@@ -37,24 +43,21 @@ def _kernels(module, program, slices):
             found[_identity(source, target, options)] = source, target, options
         return source
 
-    def cost(problem, schedule):
-        choice = schedule.tile._replace(stages=0), schedule.slices > 1
-        if slices or schedule.slices == 1:
-            offered[choice] = None
-        is_wide = type(problem).__name__ != "_NarrowProblem"  # Widening is the last resort.
-        return 1e12 * (choice != wanted) + 1e9 * is_wide + schedule.slices
+    def choose(product, planned):
+        choices = {}
+        for schedule in product.problem.schedules(product.tiles):
+            if schedule.slices == 1 or slices:
+                choice = schedule.tile._replace(stages=0), schedule.slices > 1
+                choices.setdefault(choice, schedule)
+        offered.update(choices)
+        # Otherwise a quantised weight is widened, so that the plain product's tiles are seen.
+        is_quantised = hasattr(product.problem, "weight_bytes")
+        return choices.get(wanted, None if is_quantised else next(iter(choices.values())))
 
     def run():
-        for cached in ("_choose", "_choose_narrow"):
-            getattr(module, cached, module._choose).cache_clear()
-        module._machine.plans.clear()
-        program(module)
+        with tools._choosing(module, choose):
+            program(module)
 
-    # On so many SMs no product fills a wave, so every tile may be split along K.
-    gpu = module._machine.gpu(None, None)._replace(sms=10_000)
-    module._machine.gpu, module._cost = lambda *_: gpu, cost
-    if hasattr(module, "_NarrowProblem"):
-        module._NarrowProblem.cost = cost
     with mock.patch("triton.compiler.compile", note):
         run()
         for wanted in list(offered):  # noqa: B007

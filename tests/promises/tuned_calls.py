@@ -4,7 +4,7 @@ import re
 
 import torch
 from as_a_user import DEVICE
-from private_names import products_of
+from steering import products_of
 
 # Architecture, SMs and bytes of shared memory.
 GPUS = {

@@ -217,11 +217,11 @@ def test_each_candidate_is_new_and_runs_as_it_is_stored(tmp_path, command, shape
             contender(job, job.target)(inputs)
         assert trial._stored(launch.call_args.args[3]) == schedule
     tiles = {schedule.tile for schedule in many} - set(task.tiles)
-    assert all(t.m * t.n * task.product.staged < gpu[2] for t in tiles if t.swap)
+    assert all(t.m * t.n * task.product.staged < gpu[2] for t in tiles if t.transposed)
     if "fp32" in command:
-        assert all(tile.is_one_block and not tile.swap for tile in tiles)
+        assert all(tile.is_one_block and not tile.transposed for tile in tiles)
     elif gpu[0] == "sm_90":
-        assert {tile.swap for tile in tiles if not tile.is_one_block} == {False, True}
+        assert {tile.transposed for tile in tiles if not tile.is_one_block} == {False, True}
     if "fp32 --batch-invariant" in command:
         assert {(schedule.tile.k, schedule.slices) for schedule in many} == {(32, 1)}
 
@@ -229,7 +229,7 @@ def test_each_candidate_is_new_and_runs_as_it_is_stored(tmp_path, command, shape
 @pytest.mark.slow
 def test_odd_and_swapped_candidates_are_right_and_a_shared_module_runs_the_winner(kgen, clock):
     odd = Schedule(Tile(64, 48, 32, 4, 3, 1, True, False))
-    swapped = Schedule(Tile(80, 64, 32, 4, 3, 1, True, False, swap=True), slices=2)
+    swapped = Schedule(Tile(80, 64, 32, 4, 3, 1, True, False, transposed=True), slices=2)
     clock.offered, clock.ms = [odd, swapped], {odd: 0.9, swapped: 0.8}.get
     kgen("emit mm --shared --no-backward -o .")
     assert "2 candidates, 0 dropped" in kgen("tune mm_bf16.py --shape 72,64,128")

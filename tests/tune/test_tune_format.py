@@ -117,9 +117,7 @@ def test_swap_is_written_only_where_it_is_not_the_default(m, n, swap, word):
     assert Entry.parse(str(entry)) == entry
 
 
-def coarse(size, grain=16):
-    grain = max(grain, 2 ** size.bit_length() // 64)
-    return math.ceil(size / grain) * grain
+
 
 
 def at(m, **changes):
@@ -133,16 +131,16 @@ def spans(entries):
 def test_an_entry_holds_up_to_a_power_of_two_or_halfway_to_its_neighbour():
     winners = {at(m): KERNEL for m in (1, 17, 100, 128, 600, 1000)} | {at(4096): None}
     expected = [(1, 16), (17, 32), (65, 112), (113, 128), (513, 816), (817, 1024)]
-    assert spans(merge((), winners, coarse)) == expected
+    assert spans(merge((), winners)) == expected
 
 
 def test_tuning_again_replaces_narrows_or_removes_only_what_it_overlaps():
     others = {at(600, sms=114): KERNEL, at(600, layout="NN"): KERNEL, at(600, n=8192): KERNEL}
-    kept = merge((), others | {at(16): KERNEL}, coarse)
-    old = merge(kept, {at(600): KERNEL}, coarse)
+    kept = merge((), others | {at(16): KERNEL})
+    old = merge(kept, {at(600): KERNEL})
 
     def after(winners):
-        merged = merge(old, winners, coarse)
+        merged = merge(old, winners)
         assert set(kept) <= set(merged)
         return [entry for entry in merged if entry not in kept]
 

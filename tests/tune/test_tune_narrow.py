@@ -44,7 +44,7 @@ def test_the_real_candidates_are_right_and_so_is_the_gradients_product(kgen, clo
 
 def test_a_line_for_a_narrow_weight_fits_only_its_own_format():
     entry = Entry.parse(LINE)
-    assert str(entry) == LINE and entry.schedule.tile.swap
+    assert str(entry) == LINE and entry.schedule.tile.transposed
     assert misfit(parse_command("linear --weights int4"), entry) is None
     for other in ("linear", "linear --weights int8", "linear --weights int4 --dtype fp32"):
         assert "tuned for" in misfit(parse_command(other), entry)

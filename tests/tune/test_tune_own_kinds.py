@@ -17,7 +17,7 @@ from kgen.vendor import files, stamp
 
 LOSS = "linear_cross_entropy"
 H100, A100 = ("sm_90", 132, 232448), ("sm_80", 108, 166912)
-TUNABLE = paths.PRODUCT, paths.SLICE, "_grouped_kernel"
+TUNABLE = paths.PRODUCT, paths.SLICE, paths.GROUPED
 FOREIGN = Schedule(Tile(32, 32, 32, 2, 2, 1, False, False))  # No module has this tile.
 
 
@@ -133,7 +133,7 @@ def test_grouped_candidates_are_single_blocks_and_run_as_they_are_stored(
         assert len(many) > 20 and task.planned not in many
         for schedule in many:
             assert schedule == Schedule(schedule.tile)
-            assert schedule.tile.is_one_block and not schedule.tile.swap
+            assert schedule.tile.is_one_block and not schedule.tile.transposed
             assert Entry.parse(str(task.entry(schedule))) == task.entry(schedule)
         wanted = [sizes(each.planned.tile) for each in tasks]
         for schedule in many[::10]:

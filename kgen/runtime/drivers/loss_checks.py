@@ -73,7 +73,7 @@ def _expect_words(
     """As in torch, a GPU checks by itself, so the host need not wait for it."""
     fine = ignored | (target.clamp(0, vocabulary - 1) == target)
     wanted = f"{function}: a target must be ignore_index, or 0 to {vocabulary - 1}"
-    if not target.is_cpu:
+    if target.is_cuda:
         torch._assert_async(fine.all(), wanted)
-    elif not fine.all():
+    elif target.is_cpu and not fine.all():
         raise IndexError(f"{wanted}. Target {int(target[~fine][0])} is out of bounds")

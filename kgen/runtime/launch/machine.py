@@ -25,6 +25,7 @@ class _Machine:
     def __init__(self) -> None:
         self.plans: dict[tuple, Any] = {}  # By the layouts of a call's tensors.
         self.tuned: tuple | None = None  # In place of the module's own tuning.
+        self.most_widened = 2**27  # Bytes of a quantised weight, in a forward pass.
         self.thread = threading.local()
 
     def gpu(self, function: str, device: torch.device) -> _Gpu:

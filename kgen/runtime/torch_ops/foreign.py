@@ -52,11 +52,7 @@ def _hand_over_rows(function: Callable, in_torch: Callable, /, **arguments: Any)
     ):
         return _hand_over(function, in_torch, **arguments)
     rows = {name: x.values() for name, x in tensors.items() if x.is_nested}
-<<<<<<< HEAD:kgen/runtime/torch_ops/foreign.py
-    # The ragged size is the one that values() lacks. The others spare torch a wait.
-=======
     # The ragged size is the one that values() lacks. The lengths only save time.
->>>>>>> main:templates/runtime/foreign.py.jinja
     sizes = zip(first.shape[1:], first.values().shape, strict=True)
     ragged = 1 + [size == plain for size, plain in sizes].index(False)
     shortest = getattr(first, "_maybe_min_seqlen", None)

@@ -30,13 +30,16 @@ def _expect_plain_linear(cls: type[torch.nn.Module], layer: Any) -> None:
 class _InitialiseIfMissing:
     """from_pretrained gives raw memory to what a checkpoint lacks, and then fills it by
     the layer's type, which it does not know here. Just before, it reads this attribute.
-    By then it has made torch.nn.init pass over each tensor that it loaded.
+    By then it has made torch.nn.init skip each tensor that it loaded.
     """
+
+    def __init__(self, method: str) -> None:
+        self.method = method
 
     def __get__(self, layer: Any, cls: type | None = None) -> bool:
         callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
         if layer is not None and "_initialize_missing_keys" in callers:
-            layer.reset_parameters()
+            getattr(layer, self.method)()
         return False
 
 

@@ -24,7 +24,6 @@ from kgen.runtime.torch_ops.checks import _expect, _expect_own_dtype
 from kgen.runtime.torch_ops.op import _Op
 from kgen.runtime.weights.kind import _scale_block, _Weights
 
-_MOST_WIDENED = 2**27  # Bytes of a weight that the forward pass widens at once.
 # A kernel's SCALES. Blocks of the weight, `height` by `width`, share a scale.
 _Scales = collections.namedtuple("_Scales", "height width per_item gain has_fp8")
 
@@ -154,7 +153,7 @@ class _RunWidened(_Step):
         a, b, scale = values["a"], values["b"], values["scale"]
         n, k = len(b), a.shape[-1]
         height, _ = _scale_block(self.weights, self.module.function, scale.shape, n, k)
-        chunks = triton.cdiv(n * k * a.itemsize, _MOST_WIDENED) or 1
+        chunks = triton.cdiv(n * k * a.itemsize, _machine.most_widened) or 1
         rows = triton.cdiv(n, chunks * 256) * 256  # Whole tiles and blocks of scales.
         for start in range(0, n, rows):
             stop = start + rows
