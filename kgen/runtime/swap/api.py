@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from kgen.runtime.swap.calls import _COUNTS, _Swap
+from kgen.runtime.swap.calls import _Swap
 from kgen.runtime.swap.install import _install, _installed, _owner_of
 from kgen.runtime.swap.layers import _outside_adapters, _Unfit
 from kgen.runtime.swap.quantising import (
@@ -135,10 +135,7 @@ def _take(report: _Report, found: _Found, settings: _Settings) -> None:
     if earlier and earlier.site == site:
         _skip(report, found.name, "an earlier swap has it, and counts its calls")
         return
-    # A swap.py of another folder has counts of its own.
-    others = [
-        each for each in (earlier.swaps if earlier else ()) if each.key in _COUNTS
-    ]
+    others = earlier.swaps if earlier else ()
     _install(found.module, _Owner(site, (*others, swap)))
     if found.is_loss and not settings.loss:
         _skip(report, found.name, "no fused loss: loss=False")

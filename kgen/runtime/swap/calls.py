@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,8 +23,23 @@ _EXPECTED = _FEW_ROWS, _NO_LABELS, _LOGITS_WANTED, _ADAPTED, _EXPORTED, _NOT_YET
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Kernels then take the CPU.
 _CASTABLE = torch.float32, torch.float16, torch.bfloat16
 
-# Each swap's counts, by its key, since torch.compile passes only constants to _count.
-_COUNTS: dict[str, dict] = {}
+
+def _untraced(function: Callable) -> Callable:
+    """torch.compile then runs it as it traces. Its own decorator imports Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def _counter(counts: dict) -> Callable[[str, str | None], None]:
+    @_untraced
+    def count(kind: str, reason: str | None) -> None:
+        """Notes a fused call, or the reason why one stepped aside."""
+        outcome = kind, reason
+        counts[outcome] = calls = counts.get(outcome, 0) + 1
+        if calls == 1 and reason and reason not in _EXPECTED:
+            warnings.warn(f"swap: {kind} stepped aside: {reason}", stacklevel=2)
+
+    return count
 
 
 class _Swap:
@@ -35,30 +50,17 @@ class _Swap:
         self.is_undone = False
         self.classes: dict[tuple, type] = {}  # Like layers share one, and so a graph.
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.checkpoints: weakref.WeakSet = weakref.WeakSet()  # Awaiting backward.
         self.counts: dict[tuple[str, str | None], int] = {}  # By kind and reason.
-        self.key = str(id(self.counts))
-        _COUNTS[self.key] = self.counts
-        weakref.finalize(self, _COUNTS.pop, self.key)
-
-
-def _count(key: str, kind: str, reason: str | None) -> None:
-    """Notes a fused call, or the reason why one stepped aside."""
-    counts, outcome = _COUNTS[key], (kind, reason)
-    counts[outcome] = count = counts.get(outcome, 0) + 1
-    if count == 1 and reason and reason not in _EXPECTED:
-        warnings.warn(f"swap: {kind} stepped aside: {reason}", stacklevel=2)
-
-
-# torch.compile runs it rather than traces it. The decorator for that imports Dynamo.
-vars(_count)["_dynamo_marked_constant"] = True
+        self.count = _counter(self.counts)
 
 
 def _has_few_rows(x: Any, min_rows: int) -> bool:
     """A dynamic size gives no bool, so it counts as enough and gets no new guard."""
-    if not isinstance(x, Tensor) or x.is_nested:
-        return False
-    return (math.prod(x.shape[:-1]) < min_rows) is True
+    try:
+        shape = x.shape
+        return (math.prod(shape) // shape[-1] < min_rows) is True
+    except (AttributeError, IndexError, RuntimeError, ValueError, ZeroDivisionError):
+        return False  # It has no rows. Asking first would slow each decoding step.
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:

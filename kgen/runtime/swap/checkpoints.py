@@ -6,41 +6,66 @@ checkpoint, and the second run repeats it.
 """
 
 import inspect
-from collections import Counter
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from kgen.runtime.swap.calls import _NOT_YET, _Swap
+from kgen.runtime.swap.calls import _NOT_YET
+
+_CHECKPOINTS: weakref.WeakSet = weakref.WeakSet()  # Each lives until its backward.
 
 
-def _closed_over(function: Any) -> dict[str, Any]:
-    function = inspect.unwrap(function)
-    cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
-    return {name: cell.cell_contents for name, cell in cells}
+def _decisions(checkpoint: Any) -> dict[Any, list[str | None]]:
+    """For each module, why each of its calls stepped aside. None for a fused one."""
+    return vars(checkpoint).setdefault("_swap_decisions", defaultdict(list))
 
 
-def _repeatable(swap: _Swap, module: Any, reason: str | None) -> str | None:
-    """`reason` in a first run, and the first run's reason in a second. None fuses."""
-    if torch.compiler.is_compiling():  # The compiler traces a checkpoint only once.
+def _first_run(checkpoint: Any) -> Callable:
+    _CHECKPOINTS.add(checkpoint)
+    decisions = _decisions(checkpoint)
+
+    def note(module: Any, reason: str | None) -> str | None:
+        decisions[module].append(reason)
+        return reason
+
+    return note
+
+
+def _second_run(checkpoint: Any) -> Callable:
+    left = {module: iter(reasons) for module, reasons in _decisions(checkpoint).items()}
+
+    def repeat(module: Any, _: str | None) -> str | None:
+        return next(left[module], _NOT_YET) if module in left else _NOT_YET
+
+    return repeat
+
+
+def _run_of(hook: Any) -> Callable:
+    """torch has no other handle on the current checkpoint than the hook that it set."""
+    function = inspect.unwrap(hook)
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+    if "frame" in cells:
+        return _first_run(cells["frame"].cell_contents)
+    return _second_run(cells["target_frame_ref"].cell_contents())
+
+
+def _repeatable(module: Any, reason: str | None) -> str | None:
+    """`reason` in a first run, and the first run's reason in a second."""
+    if torch.compiler.is_dynamo_compiling():  # It traces a checkpoint only once.
         return reason
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     if not hooks or getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint":
         return reason
+    hook: Any = hooks[0]  # Each run has a new one.
+    if not hasattr(hook, "swap_run"):
+        hook.swap_run = _run_of(hook)
+    return hook.swap_run(module, reason)
 
-    # torch has no other handle on the current checkpoint than the hook that it set.
-    pack = hooks[0]
-    variables = _closed_over(pack)
-    if "frame" in variables:
-        checkpoint = variables["frame"]
-        decisions = vars(checkpoint).setdefault("_swap_decisions", {})
-        decisions.setdefault(module, []).append(reason)
-        swap.checkpoints.add(checkpoint)
-        return reason
 
-    checkpoint = variables["target_frame_ref"]()
-    decided = vars(checkpoint).get("_swap_decisions", {}).get(module, [])
-    turns = vars(pack).setdefault("_swap_turns", Counter())  # Each run has a new hook.
-    turn = turns[module]
-    turns[module] += 1
-    return decided[turn] if turn < len(decided) else _NOT_YET
+def _pending_checkpoint(modules: Iterable[Any]) -> Any:
+    """A checkpoint that may yet call one of these modules again, or None."""
+    pending = (x for x in _CHECKPOINTS if not _decisions(x).keys().isdisjoint(modules))
+    return next(pending, None)

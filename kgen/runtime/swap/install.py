@@ -5,7 +5,6 @@ the instance would keep the module alive in a cycle, and transformers removes th
 Only a linear layer gets one, since tools such as quantize_dynamic go by its very type.
 """
 
-import copy
 import inspect
 import weakref
 from collections.abc import Callable
@@ -15,16 +14,23 @@ from typing import Any
 from torch import nn
 
 from kgen.runtime.swap.calls import _Swap
-from kgen.runtime.swap.layers import _is_linear
+from kgen.runtime.swap.checkpoints import _pending_checkpoint
+from kgen.runtime.swap.layers import _is_linear, _is_swapped, _own_forward
 from kgen.runtime.swap.sites.site import _Owner
+from kgen.runtime.swap.subclass import _subclass
+
+
+def _has_our_forward(layer: Any) -> bool:
+    """Whether it is a linear layer that swap has given a forward."""
+    function: Any = getattr(layer.__dict__.get("forward"), "__func__", None)
+    return _is_swapped(function) and function.is_on_instance
 
 
 def _installed(module: Any) -> _Owner | None:
     """The newest owner, even one whose swap is undone."""
-    function = getattr(module.__dict__.get("forward"), "__func__", None)
-    return getattr(function, "owner", None) or getattr(
-        type(module), "_swap_owner", None
-    )
+    if _has_our_forward(module):
+        return module.forward.owner
+    return getattr(type(module), "_swap_owner", None)
 
 
 def _owner_of(module: Any) -> _Owner | None:
@@ -32,91 +38,75 @@ def _owner_of(module: Any) -> _Owner | None:
     return None if owner is None or owner.is_undone else owner
 
 
-def _swapped_forward(base: Any, owner: _Owner) -> Callable:
+def _swapped_forward(base: Any, owner: _Owner, is_on_instance: bool) -> Callable:
+    if _is_swapped(base.forward):  # FSDP2 has derived a class from an earlier swap's.
+        base = base.forward.stands_for
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # accelerate's wrapper holds on to this through a later swap or an undo.
         newest = getattr(type(self), "_swap_owner", owner)
-        return newest.site.call(newest, self, args, kwargs)
+        own = _own_forward(self) if is_on_instance else base.forward
+        return newest.site.call(newest, self, own, args, kwargs)
 
     forward.__doc__ = base.forward.__doc__
-    vars(forward).update(stands_for=base, __signature__=inspect.signature(base.forward))
+    vars(forward).update(
+        itself=forward,
+        stands_for=base,
+        owner=owner,
+        is_on_instance=is_on_instance,
+        __signature__=inspect.signature(base.forward),
+    )
     # torch.fx needs this. On a model, accelerate would unwrap the loss by it.
     if not hasattr(base, "config_class"):
         vars(forward)["__wrapped__"] = base.forward
     return forward
 
 
-def _subclass(base: Any, owner: _Owner) -> type:
-    """It has the name of `base`, which checkpoints and sharding policies go by."""
-
-    def reduce(self: Any, protocol: int) -> Any:  # A pickle must load without kgen.
-        reduced = base.__reduce_ex__(self, protocol)
-        if reduced[1] != (type(self),) or "_swap_owner" not in vars(type(self)):
-            return reduced
-        return object.__new__, (base,), *reduced[2:]
-
-    def deepcopy(self: Any, memo: dict) -> Any:  # But a copy stays swapped.
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
-
-    members = {
-        "_swap_owner": owner,
-        "forward": _swapped_forward(base, owner),
-        "__reduce_ex__": reduce,
-        "__deepcopy__": getattr(base, "__deepcopy__", deepcopy),
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-    }
-    return type(base)(base.__name__, (base,), members)
+def _unswapped_class(module: Any) -> Any:
+    cls = type(module)
+    return cls.__base__ if "_swap_owner" in vars(cls) else cls
 
 
 def _replicate_for_data_parallel(self: Any) -> Any:
     """A replica must not share the layer's forward, which is bound to its weights."""
     replica = type(self)._replicate_for_data_parallel(self)
-    if _installed(self):
+    if _has_our_forward(self):
         replica.forward = MethodType(self.forward.__func__, replica)
     return replica
 
 
 def _install(module: Any, owner: _Owner) -> None:
-    base, classes = type(module), owner.swap.classes
+    base, classes = _unswapped_class(module), owner.swap.classes
     if _is_linear(module):
-        forward = _swapped_forward(base, owner)
-        vars(forward)["owner"] = owner
+        forward = _swapped_forward(base, owner, is_on_instance=True)
         # A bound method is pickled by its name, so a pickle loads without kgen.
         module.forward = MethodType(forward, module)
         replicate = MethodType(_replicate_for_data_parallel, module)
         module._replicate_for_data_parallel = replicate
     else:
-        if "_swap_owner" in vars(base):
-            base = base.__mro__[1]
         if (base, owner) not in classes:
-            classes[base, owner] = _subclass(base, owner)
+            forward = _swapped_forward(base, owner, is_on_instance=False)
+            classes[base, owner] = _subclass(base, forward=forward, _swap_owner=owner)
         module.__class__ = classes[base, owner]
     for swap in owner.swaps:
         swap.modules.add(module)
 
 
 def _restore_forward(layer: nn.Module) -> None:
-    """Takes our forward off a linear layer, if it has one."""
-    if _is_linear(layer) and _installed(layer):
+    if _has_our_forward(layer):
         del layer.forward, layer._replicate_for_data_parallel
 
 
 def _restore(module: nn.Module) -> None:
     """Ours stays, and steps aside, under a class that FSDP2 has since derived."""
-    if _owner_of(module) or not _installed(module):
-        return
-    if "_swap_owner" in vars(type(module)):
-        module.__class__ = type(module).__mro__[1]
-    else:
+    if not _owner_of(module):
         _restore_forward(module)
+        module.__class__ = _unswapped_class(module)
 
 
 def _restore_when_idle(swap: _Swap) -> None:
     """A checkpoint's second run needs the sites that its first run had."""
-    for checkpoint in swap.checkpoints:
+    if checkpoint := _pending_checkpoint(swap.modules):
         weakref.finalize(checkpoint, _restore_when_idle, swap)
         return
     for module in swap.modules:

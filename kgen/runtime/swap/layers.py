@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kgen.runtime.swap.calls import _untraced
+
 _EVERY_MODULE: Any = nn.modules.module  # It holds the hooks that are on every module.
 
 
@@ -30,32 +32,38 @@ def _is_from(function: Any, *libraries: str) -> bool:
     return is_python and function.__code__.co_filename.startswith(folders)
 
 
+def _is_swapped(function: Any) -> bool:
+    """Whether swap made this forward. A wrapper has only copied its attributes."""
+    return getattr(function, "itself", False) is function
+
+
 def _own_forward(module: Any) -> Callable:
     """The forward that the module's class would have without any swap."""
     forward = module.__class__.forward
-    while hasattr(forward, "stands_for"):
-        forward = forward.stands_for.forward
-    return forward
+    return forward.stands_for.forward if _is_swapped(forward) else forward
 
 
-def _has_other_forward(module: Any) -> bool:
-    """Whether the instance has a forward that may compute something else."""
-    if "forward" not in module.__dict__:
-        return False
-    forward = module.__dict__["forward"]
+def _is_usual_forward(module: Any, forward: Any) -> bool:
+    """Whether this forward of the instance computes what its class's does."""
     if not isinstance(forward, MethodType) or forward.__self__ is not module:
-        return True
-    function = forward.__func__
-    if function is _own_forward(module) or hasattr(function, "stands_for"):
         return False
+    function = forward.__func__
+    if function is _own_forward(module) or _is_swapped(function):
+        return True
     # from_pretrained gives activations a kernel from the hub, which computes the same.
     kernel = getattr(module.__dict__.get("_kernel_repo"), "layer_name", None)
-    return kernel is None or function.__qualname__.split(".")[-2:-1] != [kernel]
+    return kernel is not None and _is_method_of(function, kernel)
+
+
+@_untraced
+def _is_method_of(function: Callable, class_name: str) -> bool:
+    return function.__qualname__.split(".")[-2:-1] == [class_name]
 
 
 def _watcher(module: Any, allowed_hooks: int = 0) -> str | None:
     """What would notice if this module's call were left out."""
-    if _has_other_forward(module):
+    forward = module.__dict__.get("forward")
+    if forward is not None and not _is_usual_forward(module, forward):
         return "has a forward of its own"
     if "parametrizations" in module._modules:  # Each read of a weight may change it.
         return "has a parametrization"

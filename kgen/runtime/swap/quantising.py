@@ -16,6 +16,7 @@ from kgen.runtime.swap.layers import (
     _is_linear,
     _is_lora,
     _is_model,
+    _is_swapped,
     _outside_adapters,
     _sizes,
     _watcher,
@@ -53,7 +54,7 @@ def _reached_functions(cls: type) -> list[Any]:
         for member in (owner[name] for owner in owners if name in owner):
             function = inspect.unwrap(getattr(member, "fget", member))
             is_new = inspect.isfunction(function) and function not in functions
-            if not is_new or hasattr(function, "stands_for"):
+            if not is_new or _is_swapped(function):
                 continue
             if function.__module__ != nn.Module.__module__:
                 functions.append(function)

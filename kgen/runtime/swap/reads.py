@@ -18,7 +18,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kgen.runtime.swap.layers import _is_from, _own_forward, _Unfit, _watcher
+from kgen.runtime.swap.layers import (
+    _is_from,
+    _is_swapped,
+    _own_forward,
+    _Unfit,
+    _watcher,
+)
 
 _SIMPLE = type(None), int, float, str, bytes, enum.Enum, torch.dtype, torch.device
 _LIBRARIES = "torch", "transformers", "builtins", "math", "operator", "_operator"
@@ -207,7 +213,7 @@ class _Record:
         else:
             function = getattr(self.target, name).__func__
         for each in function, *(vars(base).get(name) for base in cls.__mro__):
-            if inspect.isfunction(each) and not hasattr(each, "stands_for"):
+            if inspect.isfunction(each) and not _is_swapped(each):
                 self.is_plain(each)
         return MethodType(function, self.recorder)
 

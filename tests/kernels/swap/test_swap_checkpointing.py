@@ -39,6 +39,7 @@ MEANWHILE = {
     "counting": lambda model, report, stack: stack.enter_context(FlopCounterMode(display=False)),
     "undo": lambda model, report, stack: report.undo(),
     "a new limit": lambda model, report, stack: swap(model, min_rows=10**6),
+    "a second swap's undo": lambda model, report, stack: swap(model, min_rows=1).undo(),
 }
 
 

@@ -310,3 +310,22 @@ def test_an_unaligned_layer_is_copied_pickled_replicated_and_undone():
     torch.testing.assert_close(pickle.loads(data)(x), layer(x))
     report.undo()
     assert vars(layer).keys() == vars(torch.nn.Linear(1, 1)).keys()
+
+
+def test_a_module_that_gets_a_parametrization_can_be_copied():
+    model = tiny_model("qwen3_moe", num_hidden_layers=1).to(DEVICE)
+    swap(model, ("experts_silu",))
+    experts = model.get_submodule(f"{MLP}.experts")
+    torch.nn.utils.parametrize.register_parametrization(experts, "down_proj", torch.nn.Tanh())
+    twin = copy.deepcopy(experts)
+    assert type(twin) is type(experts) and torch.equal(twin.down_proj, experts.down_proj)
+
+
+@pytest.mark.parametrize("undone", [0, 1], ids=["first", "second"])
+def test_two_folders_both_count_and_either_undoes(model, undone):
+    classes, expected = [type(x) for x in model.modules()], step(model)
+    reports = swap(model), swap(model, ("loss", "gated_silu"))
+    assert_same(step(model), expected)
+    assert reports[0].fused == reports[1].fused == {"gated_silu": 1, "loss": 1}
+    reports[undone].undo()
+    assert [type(x) for x in model.modules()] == classes

@@ -163,3 +163,15 @@ def test_an_activation_with_a_kernel_from_the_hub_is_fused(is_later):
     module.act_fn.forward = MethodType(lambda self, x: x, module.act_fn)
     run(module)
     assert report.fused == {"gated_silu": 1} and "forward of its own" in str(report)
+
+
+@pytest.mark.slow
+def test_an_activation_with_a_kernel_from_the_hub_breaks_no_graph():
+    module = Mlp(lambda m, y: y).to(DEVICE)
+    module.act_fn.forward = MethodType(Silu.forward, module.act_fn)
+    module.act_fn._kernel_repo = SimpleNamespace(layer_name="Silu")
+    expected, report = run(module), swap(module)
+    torch.compiler.reset()
+    module.compile(backend="eager", fullgraph=True)
+    assert_same(run(module), expected)
+    assert report.fused == {"gated_silu": 1}

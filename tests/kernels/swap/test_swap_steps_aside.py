@@ -1,5 +1,8 @@
 """What swap cannot reproduce goes to the model's own code, whether it came before or after."""
 
+import functools
+from types import MethodType
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -243,3 +246,47 @@ def test_experts_whose_own_loop_clamps_large_values_are_skipped():
     assert swap(nn.ModuleList([Clamped(experts.config)])).skipped == {
         "0": "it computes more than gated experts"
     }
+
+
+def test_a_class_that_is_derived_later_may_call_its_base():
+    def derived(model):
+        for module in model, mlp(model):
+
+            class Logged(type(module)):
+                def forward(self, *args, **kwargs):
+                    return super().forward(*args, **kwargs)
+
+            module.__class__ = Logged
+        return model
+
+    model = llama()
+    report = swap(model)
+    assert_same(step(derived(model)), step(llama()))
+    assert not report.fused and "its class has a new forward" in str(report)
+
+
+def test_a_wrapper_of_a_swapped_forward_is_not_taken_for_it():
+    def wrapped(model):
+        inner = model.lm_head.forward.__func__
+        outer = functools.wraps(inner)(lambda self, x: 2 * inner(self, x))
+        model.lm_head.forward = MethodType(outer, model.lm_head)
+        return model
+
+    model, expected = llama(vocab_size=101), step(wrapped(llama(vocab_size=101)))
+    report = swap(model, ("loss", "unaligned"))
+    assert_same(step(wrapped(model)), expected)
+    report.undo()
+    assert_same(step(model), expected)
+
+
+def test_an_unaligned_layer_follows_a_change_of_its_class():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    layer, x = nn.Linear(32, 13).to(DEVICE), torch.randn(4, 32, device=DEVICE)
+    expected, report = 2 * layer(x), swap(layer)
+    layer.__class__ = Doubled
+    assert torch.equal(layer(x), expected)
+    report.undo()
+    assert "forward" not in vars(layer)

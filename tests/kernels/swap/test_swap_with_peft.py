@@ -1,5 +1,6 @@
 """peft's adapters, fused where they are plain LoRA."""
 
+import copy
 from contextlib import nullcontext
 
 import pytest
@@ -122,3 +123,12 @@ def test_fp32_adapters_on_bf16_weights_are_fused_only_under_autocast():
     assert report.fused == {"loss": 1} and "autocast does not cast it" in str(report)
     assert_as_accurate(step(model, autocast=True), theirs, exact)
     assert report.fused == {"loss": 2, "lora": 7}
+
+
+def test_a_copy_of_a_peft_model_is_one_and_stays_swapped():
+    model = adapted(target_modules=["q_proj"])
+    expected, report = step(model), swap(model, ("loss", "lora"))
+    twin = copy.deepcopy(model)
+    assert type(twin) is type(model)
+    assert_same(step(twin), expected)
+    assert report.fused == {"lora": 1, "loss": 1}

@@ -30,6 +30,12 @@ def _lora_layers(layer: Any, name: str) -> tuple:
     return children["base_layer"], children["lora_A"][name], children["lora_B"][name]
 
 
+def _held(linear: nn.Linear, name: str) -> Any:
+    """Its weight or bias, sooner than by the attribute. FSDP1 leaves only that."""
+    parameters = linear._parameters
+    return parameters[name] if name in parameters else getattr(linear, name)
+
+
 @dataclass(frozen=True)
 class _Lora(_Site):
     """peft's layer, with one plain adapter."""
@@ -72,7 +78,8 @@ class _Lora(_Site):
         if reason := _watcher(base) or _watcher(a) or _watcher(b):
             return f"a layer in it {reason}"
         wide = base.weight if self.kind == "lora" else None
-        return _obstacle(swap.dtypes, inputs[0], wide, base.bias, a.weight, b.weight)
+        adapter = _held(a, "weight"), _held(b, "weight")
+        return _obstacle(swap.dtypes, inputs[0], wide, base.bias, *adapter)
 
     def fused(self, swap: _Swap, module: Any, *inputs: Any) -> Tensor:
         x, name = inputs[0], _adapters(module)[0]
@@ -85,4 +92,5 @@ class _Lora(_Site):
         weights = (_weight(base),) if self.kind == "lora" else base.stored()
         options = {"scaling": module.scaling[name], "lora_input": dropped}
         kernel = swap.kernels[self.kind]
-        return kernel(x, *weights, a.weight, b.weight, base.bias, **options)
+        adapter = _held(a, "weight"), _held(b, "weight")
+        return kernel(x, *weights, *adapter, base.bias, **options)

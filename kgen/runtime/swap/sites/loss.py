@@ -41,7 +41,7 @@ from kgen.runtime.swap.logits import (
 )
 from kgen.runtime.swap.no_logits import _NO_LOGITS
 from kgen.runtime.swap.reads import _change
-from kgen.runtime.swap.sites.site import _Owner, _rows_at, _Site
+from kgen.runtime.swap.sites.site import _NEW_FORWARD, _Owner, _rows_at, _Site
 from kgen.runtime.swap.view import _view
 
 _LOSSES = "transformers.loss.loss_utils"
@@ -176,11 +176,13 @@ class _Loss(_Site):
                 return f"its {name} are no plain tensor of int64"
         return _head_flaw(model, self.head) or _loss_flaw(model)
 
-    def call(self, owner: _Owner, module: Any, args: tuple, kwargs: dict) -> Any:
-        forward, ending = _own_forward(module), None
+    def call(
+        self, owner: _Owner, module: Any, forward: Callable, args: tuple, kwargs: dict
+    ) -> Any:
+        ending = None
         reason: str | None
-        if forward is not self.forward:  # It may take skip_logits itself.
-            reason = "its class has a new forward"
+        if _own_forward(module) is not self.forward:  # It may take skip_logits itself.
+            reason = _NEW_FORWARD
         else:
             reason = self.reason_to_keep_logits(module, args, kwargs)
         if reason is None:

@@ -1,5 +1,6 @@
 """The site of a quantised layer"""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +23,9 @@ class _Quantised(_Site):
     def rows_needed(self, module: Any, width: int) -> int:
         return 0
 
-    def call(self, owner: _Owner, module: Any, args: tuple, kwargs: dict) -> Any:
+    def call(
+        self, owner: _Owner, module: Any, forward: Callable, args: tuple, kwargs: dict
+    ) -> Any:
         (x,) = *args, *kwargs.values()
         reason = _obstacle(owner.swap.dtypes, x, module.bias)
         owner.count(reason)

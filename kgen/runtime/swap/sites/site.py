@@ -4,9 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from kgen.runtime.swap.calls import _FEW_ROWS, _UNDONE, _count, _has_few_rows, _Swap
+import torch
+
+from kgen.runtime.swap.calls import _FEW_ROWS, _UNDONE, _has_few_rows, _Swap
 from kgen.runtime.swap.checkpoints import _repeatable
 from kgen.runtime.swap.layers import _own_forward
+
+_NEW_FORWARD = "its class has a new forward"
 
 
 def _rows_at(width: int, rows_at_2048: int) -> int:
@@ -45,16 +49,20 @@ class _Site:
     def fused(self, swap: _Swap, module: Any, *inputs: Any) -> Any:
         raise NotImplementedError
 
-    def call(self, owner: "_Owner", module: Any, args: tuple, kwargs: dict) -> Any:
-        """Stands in for the module's forward."""
-        forward = _own_forward(module)
+    def call(
+        self, owner: "_Owner", module: Any, forward: Callable, args: tuple, kwargs: dict
+    ) -> Any:
+        """Stands in for the module's `forward`."""
         reason: str | None
-        if args and _has_few_rows(args[0], self.min_rows):  # Decoding ends here.
+        if args and _has_few_rows(args[0], self.min_rows):
             reason = _FEW_ROWS
+            if not torch.is_grad_enabled():  # Decoding takes the shortest way.
+                owner.count(reason)
+                return forward(module, *args, **kwargs)
         elif kwargs or len(args) != self.arguments:
             reason = "it was called with other arguments"
-        elif forward is not self.forward:
-            reason = "its class has a new forward"
+        elif _own_forward(module) is not self.forward:
+            reason = _NEW_FORWARD
         else:
             reason = self.obstacle(owner.swap, module, *args)
         reason = owner.decide(module, reason)
@@ -81,9 +89,12 @@ class _Owner:
 
     def decide(self, module: Any, reason: str | None) -> str | None:
         """Why this call steps aside, or None to fuse it."""
-        return _repeatable(self.swap, module, _UNDONE if self.is_undone else reason)
+        for swap in self.swaps:
+            if swap.is_undone:
+                reason = _UNDONE
+        return _repeatable(module, reason) if torch.is_grad_enabled() else reason
 
     def count(self, reason: str | None) -> None:
         if reason != _UNDONE:
             for swap in self.swaps:
-                _count(swap.key, self.site.kind, reason)
+                swap.count(self.site.kind, reason)
