@@ -49,9 +49,10 @@ def _site_of(module: Any, kind: type[_Site], itemsize: int) -> _Site | None:
     except Exception as error:  # What runs without swap must run with it.
         problem = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise _Unfit(f"it could not be examined ({problem})") from error
-    has_forward = "forward" in vars(module) and not _installed(module)
-    if site and (has_forward or "parametrizations" in module._modules):
-        raise _Unfit("it has a forward or a parametrization of its own")
+    if site and "forward" in vars(module) and not _installed(module):
+        raise _Unfit("it has a forward of its own")
+    if site and "parametrizations" in module._modules:
+        raise _Unfit("it has a parametrization")
     return site
 
 
@@ -119,26 +120,27 @@ def _skip(report: _Report, name: str, reason: str) -> None:
 def _take(report: _Report, found: _Found, settings: _Settings) -> None:
     """Installs a site, or notes why not."""
     swap, site, reason = report._swap, found.site, found.reason
-    earlier = _owner_of(found.module)
-    if earlier:
-        site, reason = site or earlier.site, None
-    elif found.is_loss and not settings.loss:
-        reason = "loss=False"
-    if site and not reason and site.kind not in swap.kernels:
+    if site and site.kind not in swap.kernels:
         reason = f"swap.py has no module for {site.kind}"
+        site = None
+    if found.is_loss and not settings.loss:
+        reason = "loss=False"
+
+    if earlier := _owner_of(found.module):
+        # One that cannot fuse at present takes the new settings too, for when it can.
+        site = settings.applied(site or earlier.site, found.module, earlier.site)
+        if site != earlier.site and site.kind in swap.kernels:
+            _install(found.module, _Owner(site, (*earlier.swaps, swap)))
+        elif not reason:
+            _skip(report, found.name, "an earlier swap has it, and counts its calls")
+            return
+    elif site and not reason:
+        site = settings.applied(site, found.module, None)
+        _install(found.module, _Owner(site, (swap,)))
+
     if site is None or reason:
         prefix = "no fused loss: " if found.is_loss else ""
         _skip(report, found.name, f"{prefix}{reason}")
-        return
-
-    site = settings.applied(site, found.module, earlier.site if earlier else None)
-    if earlier and earlier.site == site:
-        _skip(report, found.name, "an earlier swap has it, and counts its calls")
-        return
-    others = earlier.swaps if earlier else ()
-    _install(found.module, _Owner(site, (*others, swap)))
-    if found.is_loss and not settings.loss:
-        _skip(report, found.name, "no fused loss: loss=False")
     else:
         report.swapped[found.name] = site.kind
         report._limits[site.kind] = site.min_rows
@@ -184,7 +186,7 @@ def _swap_model(
 ) -> _Report:  # fmt: skip
     """All that can fail comes before the first change to the model."""
     _check_arguments(model, where, min_rows, loss)
-    report = _Report(_Swap(kernels, dtypes))
+    report = _Report(_Swap(kernels, dtypes), _has_where=where is not None)
     settings = _Settings(min_rows, loss, _width(model))
     itemsize = min(dtype.itemsize for dtype in dtypes)
 
@@ -192,10 +194,13 @@ def _swap_model(
     def is_picked(name: str) -> bool:
         return where is None or where(name, model.get_submodule(name))
 
-    sites = [found for found in _find(model, itemsize) if is_picked(found.name)]
+    def picked_sites() -> list[_Found]:
+        return [found for found in _find(model, itemsize) if is_picked(found.name)]
+
+    sites = picked_sites()  # So that an error in `where` leaves every layer wide.
     if quantising:
         _quantise_model(report, model, quantising, is_picked)
-        sites = [found for found in _find(model, itemsize) if is_picked(found.name)]
+        sites = picked_sites()
     for found in sites:
         _take(report, found, settings)
     return report

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 # These reasons to step aside are expected, so they raise no warning.
@@ -93,7 +94,18 @@ def _obstacle(dtypes: tuple, x: Any, *weights: Tensor | None) -> str | None:
             return "its tensors are on several devices"
         if each.dtype not in allowed:
             return f"a weight is {each.dtype}, and autocast does not cast it"
+    return _interception()
+
+
+def _interception() -> str | None:
+    """What changes torch's own ops, and would miss a kernel."""
     is_dual = torch.autograd.forward_ad._current_level >= 0
     if is_dual or torch._C._are_functorch_transforms_active():
         return "torch.func or forward-mode differentiation is on"
+    if F.linear is not torch._C._nn.linear:
+        return "F.linear was replaced"
+    for depth in range(torch._C._len_torch_function_stack()):
+        mode = type(torch._C._get_function_stack_at(depth))
+        if not mode.__module__.startswith("torch."):  # As a default device's is.
+            return f"the mode {mode.__name__} is on"
     return None

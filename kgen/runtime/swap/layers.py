@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from kgen.runtime.swap.calls import _untraced
 
+_PEFT_LAYERS = "peft.tuners.lora.layer"
 _EVERY_MODULE: Any = nn.modules.module  # It holds the hooks that are on every module.
 
 
@@ -30,6 +31,12 @@ def _is_from(function: Any, *libraries: str) -> bool:
     folders = tuple(os.path.dirname(file) + os.sep for file in files if file)
     is_python = inspect.isfunction(function)
     return is_python and function.__code__.co_filename.startswith(folders)
+
+
+@_untraced
+def _is_defined_in(function: Any, module: str) -> bool:
+    """False for a patch, even one that has taken the name of what it wraps."""
+    return inspect.isfunction(function) and function.__globals__["__name__"] == module
 
 
 def _is_swapped(function: Any) -> bool:
@@ -87,8 +94,9 @@ def _is_linear(module: Any) -> bool:
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return False
     conv = _loaded("transformers.pytorch_utils", "Conv1D")
+    cls = conv if conv and isinstance(module, conv) else nn.Linear
     forward = _own_forward(module)
-    if forward is not nn.Linear.forward and (not conv or forward is not conv.forward):
+    if forward is not cls.forward or not _is_defined_in(forward, cls.__module__):
         return False
     return type(module).__call__ is nn.Module.__call__
 
@@ -112,7 +120,7 @@ def _sizes(layer: Any) -> tuple[int, int]:
 
 
 def _is_lora(module: Any) -> bool:
-    return isinstance(module, _loaded("peft.tuners.lora.layer", "LoraLayer") or ())
+    return isinstance(module, _loaded(_PEFT_LAYERS, "LoraLayer") or ())
 
 
 def _is_model(module: Any) -> bool:

@@ -157,7 +157,9 @@ class _Finding(NamedTuple):
 def _probe_logits(model: Any, head: tuple, vocabulary: int, training: bool) -> _Finding:
     probe = _LogitsProbe(model, training, vocabulary)
     tokens = torch.zeros(2, 8, dtype=torch.int64, device="meta")
-    first = "input_ids" if "input_ids" in _parameters(model) else model.main_input_name
+    first = (
+        "input_ids" if "input_ids" in _argument_names(model) else model.main_input_name
+    )
     reason = None
     try:
         view = _view(probe.record.recorder, head, probe.head, loss_function=probe.loss)
@@ -176,5 +178,5 @@ def _probe_logits(model: Any, head: tuple, vocabulary: int, training: bool) -> _
     return _Finding(ending, reason, probe.record.finished())
 
 
-def _parameters(model: Any) -> list[str]:
-    return list(inspect.signature(_own_forward(model)).parameters)[1:]
+def _argument_names(model: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(_own_forward(model)).parameters)[1:]

@@ -11,6 +11,7 @@ import enum
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -143,13 +144,20 @@ class _Record:
     """The reads of one object, while a probe runs."""
 
     def __init__(self, target: Any, path: tuple[str, ...], probe: "_Probe") -> None:
-        self.target, self.path, self.probe = target, path, probe
+        # A record is part of a cycle, which must not keep a deleted model's memory.
+        is_module = isinstance(target, nn.Module)
+        self.find_target: Any = weakref.ref(target) if is_module else lambda: target
+        self.path, self.probe = path, probe
         self.values: dict[str, Any] = {}
         self.objects: dict[str, _Record] = {}
         self.variables: dict[tuple[Callable, str], Any] = {}
         self.stand_ins: dict[str, Any] = {}  # Given in place of these attributes.
         self.is_bypassed = False
         self.recorder: Any = _Recorder(self)
+
+    @property
+    def target(self) -> Any:
+        return self.find_target()
 
     def read(self, name: str) -> Any:
         if name in self.stand_ins:

@@ -40,6 +40,7 @@ class _Report:
     swapped: dict[str, str] = field(default_factory=dict)  # A module's name, its kind.
     skipped: dict[str, str] = field(default_factory=dict)  # A module's name, and why.
     _limits: dict[str, int] = field(default_factory=dict)  # min_rows, by kind.
+    _has_where: bool = False
 
     @property
     def fused(self) -> Counter[str]:
@@ -98,10 +99,10 @@ class _Report:
         """One line, where little or nothing was fused."""
         if not self.swapped and self.skipped:
             return "This swap fuses nothing, for the reasons above."
+        if not self.swapped and self._has_where:
+            return "This swap fuses nothing, since `where` picked no site."
         if not self.swapped:
-            return (
-                "This model has no site. `kgen scan` lists the products that it runs."
-            )
+            return "This model has no site. `kgen scan` lists its products."
         if self.stepped_aside.total() <= self.fused.total():
             return None
         (_, reason), _ = self.stepped_aside.most_common(1)[0]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from kgen.runtime.swap.calls import _ADAPTED
-from kgen.runtime.swap.layers import _has_weight, _is_linear, _is_lora, _Unfit
+from kgen.runtime.swap.layers import _has_weight, _is_linear, _is_lora, _sizes, _Unfit
 from kgen.runtime.swap.reads import _op_name, _Probe, _Reads, _Record
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -98,6 +98,9 @@ class _Trace(_Probe):
             return self.opaque(_Dropout(kwargs["p"], kwargs["training"]), args[0])
         if not re.fullmatch(_ARITHMETIC, _op_name(func)):
             raise _Unfit(f"it uses {_op_name(func)}, which swap does not fuse")
+        # The probe has fewer axes than a real input, so only -1 means the same in both.
+        if _op_name(func) == "chunk" and -1 not in (kwargs.get("dim"), *args[2:]):
+            raise _Unfit("it uses chunk along another axis than -1")
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if any(x.is_meta for x in tensors):
             raise _Unfit("it computes with a tensor of its own")
@@ -125,6 +128,8 @@ def _fusion(module: Any, layers: list[_Event], result: Any) -> _Fusion:
             raise _Unfit("its activation follows no plain linear layer")
         if not _has_weight(child):
             raise _Unfit(f"its {name} has no plain weight")
+    if len({_sizes(module._modules[name]) for name in outputs}) > 1:
+        raise _Unfit("its layers differ in size")
 
     if len(layers) == 1:
         ((name, output),) = outputs.items()

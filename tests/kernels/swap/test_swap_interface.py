@@ -1,11 +1,13 @@
 """swap's arguments, its report, and what stays as it was."""
 
 import copy
+import gc
 import inspect
 import pickle
 import re
 import threading
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -329,3 +331,30 @@ def test_two_folders_both_count_and_either_undoes(model, undone):
     assert reports[0].fused == reports[1].fused == {"gated_silu": 1, "loss": 1}
     reports[undone].undo()
     assert [type(x) for x in model.modules()] == classes
+
+
+def test_a_second_swap_names_what_stops_an_earlier_site_and_still_sets_its_limit(model):
+    first = swap(model, min_rows=None)
+    with model.lm_head.register_forward_hook(lambda *_: None):
+        second = swap(model, min_rows=0)
+    assert second.skipped == {"lm_head": "no fused loss: its head has a hook"}
+    step(model)
+    assert first.fused == {"gated_silu": 1, "loss": 1}
+
+
+def test_the_report_does_not_blame_the_model_for_where(model):
+    assert str(swap(model, where=lambda *_: False)).endswith("`where` picked no site.")
+
+
+@pytest.mark.parametrize("sites", [("loss", "gated_silu")], ids=str)
+def test_a_deleted_model_is_freed_at_once(sites):
+    model = tiny_model("llama", num_hidden_layers=1).to(DEVICE)
+    gc.disable()
+    try:
+        report = swap(model, sites)
+        model(**batch())
+        modules = weakref.WeakSet(model.modules())
+        del model
+        assert report.fused and not modules
+    finally:
+        gc.enable()

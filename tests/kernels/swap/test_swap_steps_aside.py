@@ -290,3 +290,34 @@ def test_an_unaligned_layer_follows_a_change_of_its_class():
     assert torch.equal(layer(x), expected)
     report.undo()
     assert "forward" not in vars(layer)
+
+
+@pytest.mark.parametrize("is_later", [False, True], ids=["before", "after"])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(nn.Linear, "forward"), (F, "linear"), (F, "cross_entropy")]
+)
+def test_a_patch_of_torch_is_used_though_it_has_torchs_name(monkeypatch, owner, name, is_later):
+    model, stock = llama(), getattr(owner, name)
+    if is_later:
+        swap(model)
+    monkeypatch.setattr(owner, name, functools.wraps(stock)(lambda *x, **y: 2 * stock(*x, **y)))
+    if not is_later:
+        swap(model)
+    assert_same(step(model), step(llama()))
+
+
+def test_a_mode_sees_torchs_ops_but_a_default_device_is_fused():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            return 2 * result if func is F.linear else result
+
+    model, unchanged = llama(), llama()
+    report = swap(model)
+    with Doubling():
+        assert_same(step(model), step(unchanged))
+    assert not report.fused and "the mode Doubling is on" in str(report)
+    inputs = batch()
+    with torch.device(DEVICE):
+        model(**inputs)
+    assert report.fused == {"gated_silu": 1, "loss": 1}

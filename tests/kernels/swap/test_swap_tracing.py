@@ -79,6 +79,7 @@ SKIPPED = {
     "keeps state": lambda m, g, u, x: m.down_proj(m.act_fn(kept(m, g)) * u),
     "own autocast": lambda m, g, u, x: uncast(m.down_proj, m.act_fn(g) * u),
     "no gradient": lambda m, g, u, x: torch.no_grad()(m.down_proj)(m.act_fn(g) * u),
+    "halves of axis 1": lambda m, g, u, x: (lambda a, b: F.silu(a) * b)(*g.chunk(2, 1)),
     "two results": lambda m, g, u, x: (m.down_proj(m.act_fn(g) * u), g),
 }
 
@@ -137,3 +138,9 @@ def test_a_sequential_has_each_layer_fused_with_its_activation():
         each.append(nn.Tanh())
     assert_same(run(module), run(unchanged))
     assert report.fused == {"linear_relu": 1, "unaligned": 2}
+
+
+def test_a_gate_that_is_broadcast_is_skipped():
+    module = Mlp(lambda m, g, u, x: m.act_fn(g) * u)
+    module.gate_proj = nn.Linear(32, 1, bias=False)
+    assert swap(module, SITES).skipped == {"": "its layers differ in size"}

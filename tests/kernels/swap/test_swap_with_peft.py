@@ -1,6 +1,7 @@
 """peft's adapters, fused where they are plain LoRA."""
 
 import copy
+import functools
 from contextlib import nullcontext
 
 import pytest
@@ -132,3 +133,12 @@ def test_a_copy_of_a_peft_model_is_one_and_stays_swapped():
     assert type(twin) is type(model)
     assert_same(step(twin), expected)
     assert report.fused == {"lora": 1, "loss": 1}
+
+
+def test_a_patch_of_pefts_forward_is_used(monkeypatch):
+    stock = peft.tuners.lora.Linear.forward
+    doubled = functools.wraps(stock)(lambda self, x: 2 * stock(self, x))
+    monkeypatch.setattr(peft.tuners.lora.Linear, "forward", doubled)
+    model = adapted()
+    assert "peft's forward was replaced" in str(swap(model, ("lora",)))
+    assert_same(step(model), step(adapted()))

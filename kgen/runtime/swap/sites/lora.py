@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from kgen.runtime.swap.calls import _obstacle, _Swap
 from kgen.runtime.swap.layers import (
+    _PEFT_LAYERS,
     _has_weight,
+    _is_defined_in,
     _is_linear,
     _is_lora,
     _loaded,
@@ -49,9 +51,10 @@ class _Lora(_Site):
         base, forward = module.base_layer, _own_forward(module)
         is_quantised = isinstance(base, _QuantisedLayer)
         is_plain = is_quantised or (_is_linear(base) and _has_weight(base))
-        usual_forward = _loaded("peft.tuners.lora.layer", "Linear").forward
-        if forward is not usual_forward or not is_plain:
+        if forward is not _loaded(_PEFT_LAYERS, "Linear").forward or not is_plain:
             raise _Unfit("its adapter is not on a plain linear layer")
+        if not _is_defined_in(forward, _PEFT_LAYERS):
+            raise _Unfit("peft's forward was replaced")
         if module.lora_variant and set(module.lora_A) <= set(module.lora_variant):
             raise _Unfit("its adapter is a variant of LoRA, such as DoRA")
         kind = f"lora_{base.kind}" if is_quantised else "lora"

@@ -22,6 +22,7 @@ from kgen.runtime.swap.calls import (
 )
 from kgen.runtime.swap.layers import (
     _has_weight,
+    _is_defined_in,
     _is_linear,
     _is_lora,
     _is_model,
@@ -33,10 +34,10 @@ from kgen.runtime.swap.layers import (
     _weight,
 )
 from kgen.runtime.swap.logits import (
+    _argument_names,
     _Ending,
     _expect_stock_forward,
     _Finding,
-    _parameters,
     _probe_logits,
 )
 from kgen.runtime.swap.no_logits import _NO_LOGITS
@@ -49,10 +50,16 @@ _LOSSES = "transformers.loss.loss_utils"
 
 def _head_name(model: Any) -> str | None:
     """The name of the head, in a model that takes labels."""
-    if not _is_model(model) or "labels" not in _parameters(model):
+    if not _is_model(model) or "labels" not in _argument_names(model):
         return None
     head = model.get_output_embeddings()
     return next((name for name, x in model.named_modules() if x is head), None)
+
+
+def _descendant(module: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        module = getattr(module, name)
+    return module
 
 
 def _is_sharded(module: Any) -> bool:
@@ -100,9 +107,9 @@ def _loss_flaw(model: Any) -> str | None:
     if function is not causal and function is not _loaded(_LOSSES, "ForMaskedLMLoss"):
         return "the model has a loss_function of its own"
     for each in function, _loaded(_LOSSES, "fixed_cross_entropy"):
-        if each.__module__ != _LOSSES or hasattr(each, "__wrapped__"):
+        if not _is_defined_in(each, _LOSSES):
             return "transformers' loss was replaced"
-    if F.cross_entropy.__module__ != F.__name__:
+    if not _is_defined_in(F.cross_entropy, F.__name__):
         return "F.cross_entropy was replaced"
     return None
 
@@ -112,7 +119,7 @@ class _Loss(_Site):
     """A model whose head's logits go to transformers' loss, and to nothing else."""
 
     head: tuple[str, ...]  # Its path.
-    labels_at: int  # Among the positional arguments.
+    argument_names: tuple[str, ...]  # Its forward's.
     findings: tuple[_Finding, ...]  # For training and for evaluation.
     when: bool | str = True  # `swap`'s argument `loss`.
     # A model's settings change, as when its vocabulary grows. It is then probed again.
@@ -129,8 +136,8 @@ class _Loss(_Site):
         findings = _examine(module, head, True), _examine(module, head, False)
         if (ending := findings[0].ending) is None:
             raise _Unfit(findings[0].reason)
-        labels_at = _parameters(module).index("labels")
-        return cls(ending.kind, _own_forward(module), head, labels_at, findings)
+        names = _argument_names(module)
+        return cls(ending.kind, _own_forward(module), head, names, findings)
 
     def rows_needed(self, module: Any, width: int) -> int:
         return _rows_at(width, 3072)
@@ -143,13 +150,11 @@ class _Loss(_Site):
             if changes[-1] is None:
                 return finding
         if torch.compiler.is_compiling():
-            return _Finding(
-                None, f"{changes[0]}: swap it again", self.findings[0].reads
-            )
+            reason = f"{changes[0]}: swap it again"
+            return _Finding(None, reason, self.findings[0].reads)
         finding = _examine(model, self.head, model.training)
-        if change := _change(
-            model, finding.reads
-        ):  # Such as a hook on the logits' way.
+        # A new probe does not mend everything, such as a hook on the logits' way.
+        if change := _change(model, finding.reads):
             return _Finding(None, change, finding.reads)
         self.later[:] = finding, *self.later[:3]
         return finding
@@ -161,13 +166,13 @@ class _Loss(_Site):
         if skips is None:
             is_training = model.training and torch.is_grad_enabled()
             skips = self.when == "always" or (self.when and is_training)
-        is_positional = len(args) > self.labels_at
-        labels = args[self.labels_at] if is_positional else kwargs.get("labels")
-        if labels is None:
+        given = dict(zip(self.argument_names, args, strict=False)) | kwargs
+        if given.get("labels") is None:
             return _NO_LABELS
         if not skips:
             return _LOGITS_WANTED
-        for name, value in {**kwargs, "labels": labels}.items():
+        # The probe had only the usual labels. Others may bring a loss of their own.
+        for name, value in given.items():
             if value is None or not name.endswith("labels"):
                 continue
             if name not in ("labels", "shift_labels"):
@@ -193,19 +198,13 @@ class _Loss(_Site):
             owner.count(reason)
             return forward(module, *args, **kwargs)
 
-        call = _LossCall(
-            owner, module, self.head, ending or self.finding(module).ending
-        )
+        # A checkpoint's second run is fused even where the checks above ended early.
+        ending = ending or self.finding(module).ending
+        call = _LossCall(owner, module, self.head, ending)
         view = _view(module, self.head, call.head, loss_function=call.loss)
         output = forward(view, *args, **kwargs)
         owner.count(call.reason)
         return output if call.reason else _without_logits(output, call.vocabulary)
-
-
-def _descendant(module: Any, path: tuple[str, ...]) -> Any:
-    for name in path:
-        module = getattr(module, name)
-    return module
 
 
 def _examine(model: Any, head: tuple[str, ...], training: bool) -> _Finding:
