@@ -5,77 +5,47 @@ stay as they were. Only the state dict shows what is really stored.
 """
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kgen.runtime.swap.calls import _obstacle
 from kgen.runtime.swap.install import _restore_forward
 from kgen.runtime.swap.layers import _sizes
+from kgen.runtime.swap.read_only import _FROZEN, _meta, _ReadOnly
+from kgen.runtime.swap.subclass import _Blank
 
-_FROZEN = (
-    "A quantised layer's weight cannot be changed. To merge an adapter, save it, load "
-    "it into the model without swap, and merge it there. Then swap the merged model."
-)
+_STORED_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.int32}
+_WIDE_DTYPES = torch.float64, torch.float32, torch.float16, torch.bfloat16
 # The name of an empty parameter, which has the dtype and the device of the weight.
 _EXAMPLE = "like_weight"
 
 
-class _ReadOnly(Tensor):
-    """A tensor whose values are computed each time that they are read."""
-
-    compute: Callable[[], Tensor]
-
-    @staticmethod
-    def __new__(cls: Any, like: Tensor, device: Any, compute: Callable) -> Any:
-        layout = {"strides": like.stride(), "dtype": like.dtype, "device": device}
-        tensor = Tensor._make_wrapper_subclass(cls, like.shape, **layout)
-        tensor.compute = compute
-        return tensor
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.compute())
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            raise RuntimeError(_FROZEN)
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        def run(read: Callable) -> Any:
-            given, named = tree_map_only(cls, read, (args, kwargs or {}))
-            return func(*given, **named)
-
-        for i, parameter in enumerate(func._schema.arguments):
-            value = args[i] if i < len(args) else (kwargs or {}).get(parameter.name)
-            is_written = parameter.alias_info and parameter.alias_info.is_write
-            if is_written and any(isinstance(x, cls) for x in tree_leaves(value)):
-                raise RuntimeError(_FROZEN)
-        compute = functools.partial(run, lambda x: x.compute())
-        if func.is_view:  # Or a write to the view would be lost in silence.
-            like = run(lambda x: _meta(x.shape, x.stride(), x.dtype))
-            if isinstance(like, Tensor) and like.is_meta:
-                return cls(like, args[0].device, compute)
-        return compute()
+def _narrowed(narrow: Any, weight: Tensor, options: dict) -> Any:
+    """A generated layer of the class `narrow`, for a weight of (N, K)."""
+    n, k = weight.shape
+    plain: Any = nn.Linear(k, n, bias=False, device="meta")
+    plain._parameters["weight"] = weight.detach()
+    return narrow.from_linear(plain, **options)
 
 
-def _meta(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+def _is_saved_raw() -> bool:
+    """Whether transformers' own save_pretrained is asking for the state dict.
+
+    That happens where `swap` was given a part of the model, and never saw the whole.
+    """
+    frame: Any = inspect.currentframe()
+    frame = frame.f_back
+    while frame.f_code.co_name in ("_save_to_state_dict", "state_dict"):
+        frame = frame.f_back
+    caller = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return caller == ("transformers.modeling_utils", "save_pretrained")
 
 
 class _QuantisedLayer(nn.Module):
@@ -83,6 +53,7 @@ class _QuantisedLayer(nn.Module):
 
     kind: str  # fp8, int8 or int4.
     source: Any  # The generated module.
+    narrow: Any  # Its layer's class.
     bias: Any
 
     def stored(self) -> tuple[Tensor, Tensor]:
@@ -90,8 +61,10 @@ class _QuantisedLayer(nn.Module):
         key = "weight_packed" if self.kind == "int4" else "weight"
         weight: Any = self._buffers[key]
         dtype = _STORED_DTYPES[self.kind]
-        if weight.dtype != dtype:  # accelerate loads it in `weight`'s dtype, exactly.
-            self._buffers[key] = weight = weight.to(dtype)
+        # accelerate goes by `weight`. It stores that, or loads values in its dtype.
+        if weight.dtype != dtype:
+            weight = weight.stored if type(weight) is _ReadOnly else weight.to(dtype)
+            self._buffers[key] = weight
         return weight, self._buffers["weight_scale"]  # type: ignore[return-value]
 
     def widened(self) -> Tensor:
@@ -108,7 +81,10 @@ class _QuantisedLayer(nn.Module):
         shape = (n, k) if isinstance(self, nn.Linear) else (k, n)
         example: Any = self._parameters[_EXAMPLE]
         like = _meta(shape, (shape[1], 1), example.dtype)
-        return _ReadOnly(like, self.stored()[0].device, self.widened)
+        stored, _ = self.stored()
+        weight = _ReadOnly(like, stored.device, self.widened)
+        weight.stored = stored
+        return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_stored = getattr(value, "dtype", None) == _STORED_DTYPES[self.kind]
@@ -118,6 +94,17 @@ class _QuantisedLayer(nn.Module):
             self._buffers[name] = value
         else:
             raise RuntimeError(_FROZEN)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator:
+        """accelerate's hook would look for each of these in the state dict."""
+        has_hook = "_old_forward" in vars(self)
+        for name, parameter in super().named_parameters(*args, **kwargs):
+            if not (has_hook and name == _EXAMPLE):
+                yield name, parameter
+
+    def is_meant_to_train(self) -> bool:
+        example: Any = self._parameters[_EXAMPLE]
+        return example.requires_grad
 
     def forward(self, input: Tensor) -> Tensor:
         if _obstacle(self.source._DTYPES, input, self.bias):
@@ -132,12 +119,41 @@ class _QuantisedLayer(nn.Module):
         kernel = getattr(self.source, f"linear_{self.kind}")
         return kernel(input, *self.stored(), self.bias)
 
+    def put_wide(self, state: dict, prefix: str) -> None:
+        """Replaces this layer's stored tensors by the weight that they stand for."""
+        for key in self._buffers:
+            state.pop(prefix + key, None)
+        state[prefix + "weight"] = self.widened().cpu()
+
+    def stored_for(self, wide: Tensor) -> dict[str, Any]:
+        """The buffers for a wide weight. Rounding its own again could change them."""
+        weight, scale = self.stored()
+        if not weight.is_meta and torch.equal(wide, self.widened().to(wide)):
+            return self._buffers
+        groups = scale.shape[-1]
+        size = None if groups == 1 else _sizes(self)[1] // groups
+        options = {} if self.kind == "fp8" else {"group_size": size}
+        wide = wide if isinstance(self, nn.Linear) else wide.T
+        return _narrowed(self.narrow, wide, options)._buffers
+
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         self.stored()
         super()._save_to_state_dict(state, prefix, keep_vars)
         del state[prefix + _EXAMPLE]
+        if _is_saved_raw():  # It would load as garbage.
+            cure = "Give swap the whole model, and pick its layers by `where`"
+            warnings.warn(
+                f"swap: quantised layers are saved wide. {cure}", stacklevel=1
+            )
+            self.put_wide(state, prefix)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        weight = state.get(prefix + "weight")
+        is_wide = weight is not None and weight.dtype in _WIDE_DTYPES
+        has_scale = prefix + "weight_scale" in state
+        if is_wide and not has_scale and weight.shape == self.weight.shape:
+            stored = self.stored_for(state.pop(prefix + "weight"))
+            state.update({prefix + key: x for key, x in stored.items()})
         example: Any = self._parameters.pop(_EXAMPLE)
         try:
             super()._load_from_state_dict(state, prefix, *others)
@@ -145,13 +161,12 @@ class _QuantisedLayer(nn.Module):
             _add_example(self, example.dtype)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """No name finds this class, so a pickle names its bases."""
-        cls = next(x for x in type(self).__mro__ if "source" in vars(x))
-        _, narrow, wide = cls.__bases__
-        return _empty_layer, (self.kind, narrow, wide), self.__getstate__()
+        return _Blank(type(self)), (), self.__getstate__()
 
 
-_STORED_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.int32}
+def _is_quantised(module: Any) -> bool:
+    """By any folder's swap, each of which has a class of its own."""
+    return _EXAMPLE in module._parameters
 
 
 def _add_example(layer: Any, dtype: torch.dtype) -> None:
@@ -165,8 +180,13 @@ def _add_example(layer: Any, dtype: torch.dtype) -> None:
 
 @functools.cache
 def _quantised_class(kind: str, narrow: Any, wide: Any) -> type:
-    members = {"kind": kind, "source": sys.modules[narrow.__module__]}
-    members["__module__"] = narrow.__module__
+    members = {
+        "kind": kind,
+        "source": sys.modules[narrow.__module__],
+        "narrow": narrow,
+        "_unpickled_by": (_empty_layer, kind, narrow, wide),
+        "__module__": narrow.__module__,
+    }
     return type(narrow.__name__, (_QuantisedLayer, narrow, wide), members)
 
 

@@ -22,7 +22,7 @@ from kgen.runtime.swap.layers import (
     _watcher,
     _weight,
 )
-from kgen.runtime.swap.quantised_layer import _make_quantised
+from kgen.runtime.swap.quantised_layer import _make_quantised, _narrowed
 from kgen.runtime.swap.reads import _instructions
 
 
@@ -171,10 +171,8 @@ def _quantise(layers: list[Any], wanted: _Quantising, narrow: Any) -> None:
     """All or none. The results wait in the host's memory, since a GPU may be full."""
     results = []
     for layer in layers:
-        n, k = _sizes(layer)
-        plain = nn.Linear(k, n, bias=False, device="meta")
-        plain._parameters["weight"] = _weight(layer).detach()  # type: ignore[assignment]
-        result = narrow.from_linear(plain, **wanted.options(k))
+        options = wanted.options(_sizes(layer)[1])
+        result = _narrowed(narrow, _weight(layer), options)
         results.append(result if layer.weight.is_meta else result.cpu())
     for layer in layers:
         _make_quantised(layer, wanted.kind, results.pop(0))

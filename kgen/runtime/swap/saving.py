@@ -9,14 +9,17 @@ import functools
 import inspect
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kgen.runtime.swap.install import _install, _owner_of, _unswapped_class
 from kgen.runtime.swap.layers import _is_model, _loaded
-from kgen.runtime.swap.quantised_layer import _QuantisedLayer
+from kgen.runtime.swap.quantised_layer import _is_quantised
+from kgen.runtime.swap.subclass import _subclass
 
 # How compressed-tensors describes each kind: its format, type and number of bits.
 _COMPRESSED = {
@@ -60,9 +63,12 @@ def _loadable(model: Any, names: list[str]) -> list[str]:
     """The layers that transformers can load in compressed form."""
     if not _can_load_compressed(model):
         return []
+    try:
+        with torch.device("meta"):
+            skeleton = type(model)(copy.deepcopy(model.config))
+    except Exception:  # noqa: BLE001  A class of the user's may need more than a config.
+        return []
     # It initialises even what it has loaded, and some families then ask for a weight.
-    with torch.device("meta"):
-        skeleton = type(model)(copy.deepcopy(model.config))
     layers = {x: name for name, x in skeleton.named_modules() if name in names}
     weights = {layer: layer._parameters.pop("weight") for layer in layers}
     while True:
@@ -74,6 +80,15 @@ def _loadable(model: Any, names: list[str]) -> list[str]:
             if layers.pop(layer, None) is None:
                 return []
             layer.weight = weights[layer]
+
+
+def _targets(model: Any, names: list[str]) -> list[str]:
+    """A pattern finds these layers in the base model too, whose names are shorter."""
+    if model.config.sub_configs:  # vLLM renames such a model's layers, but no pattern.
+        return names
+    prefix = f"{model.base_model_prefix}."
+    inner = "|".join(re.escape(name.removeprefix(prefix)) for name in names)
+    return [f"re:({re.escape(prefix)})?({inner})$"]
 
 
 def _quantization_config(model: nn.Module, compressed: dict[str, Any]) -> dict:
@@ -90,12 +105,16 @@ def _quantization_config(model: nn.Module, compressed: dict[str, Any]) -> dict:
             "group_size": size,
         }
         group = {"format": format, "weights": weights, "targets": []}
-        groups.setdefault(f"group_{size or 0}", group)["targets"].append(name)
+        key = f"{layer.kind}_{size or 'row'}"
+        groups.setdefault(key, group)["targets"].append(name)
+    for each in groups.values():
+        each["targets"] = _targets(model, each["targets"])
+    formats = {each["format"] for each in groups.values()}
     linear = [name for name, x in model.named_modules() if isinstance(x, nn.Linear)]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": format,
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": groups,
         "ignore": [name for name in linear if name not in compressed],
     }
@@ -109,27 +128,24 @@ def _packed_int8(weight: Tensor) -> Tensor:
 
 def _compress(model: nn.Module, state: dict) -> dict[str, Any]:
     """Rewrites the quantised layers in `state`, and returns those that stay so."""
-    layers = {n: x for n, x in model.named_modules() if isinstance(x, _QuantisedLayer)}
+    layers = {n: x for n, x in model.named_modules() if _is_quantised(x)}
     fitting = [name for name, layer in layers.items() if _fits_format(layer)]
     compressed = {name: layers[name] for name in _loadable(model, fitting)}
     for name, layer in layers.items():
         if name not in compressed:
-            for key in layer._buffers:
-                state.pop(f"{name}.{key}", None)
-            state[f"{name}.weight"] = layer.widened().cpu()
+            layer.put_wide(state, f"{name}.")
         elif layer.kind == "int8":
             weight = state.pop(f"{name}.weight").cpu()
             state[f"{name}.weight_packed"] = _packed_int8(weight)
             state[f"{name}.weight_shape"] = torch.tensor(weight.shape)
     if wide := len(layers) - len(compressed):
         why = "since transformers could not load them compressed"
-        warnings.warn(f"swap: {wide} layers are saved wide, {why}", stacklevel=3)
+        warnings.warn(f"swap: {wide} layers are saved wide, {why}", stacklevel=4)
     return compressed
 
 
-def _save_compressed(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """A quantised model's save_pretrained."""
-    save = type(model).save_pretrained
+def _save_compressed(save: Callable, model: Any, args: tuple, kwargs: dict) -> Any:
+    """`save` is the save_pretrained that the model's class had."""
     if getattr(model, "_hf_peft_config_loaded", False):  # Only adapters are saved.
         return save(model, *args, **kwargs)
     call = inspect.signature(save).bind(model, *args, **kwargs)
@@ -148,7 +164,29 @@ def _save_compressed(model: Any, *args: Any, **kwargs: Any) -> Any:
         del model.config.quantization_config
 
 
+@functools.cache
+def _saving_class(base: Any) -> type:
+    @functools.wraps(base.save_pretrained)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _save_compressed(base.save_pretrained, self, args, kwargs)
+
+    return _subclass(
+        base,
+        save_pretrained=save_pretrained,
+        _saves_compressed=True,
+        _unpickled_by=(_empty_model, base),
+    )
+
+
+def _empty_model(base: Any) -> Any:
+    return object.__new__(_saving_class(base))
+
+
 def _save_as_compressed(model: nn.Module) -> None:
-    """On the instance, where a copy and a pickle keep it."""
+    """This class goes under a site's, so that it stays when the site is undone."""
     for module in filter(_is_model, model.modules()):
-        vars(module)["save_pretrained"] = functools.partial(_save_compressed, module)
+        if not hasattr(module, "_saves_compressed"):
+            owner = _owner_of(module)
+            module.__class__ = _saving_class(_unswapped_class(module))
+            if owner:
+                _install(module, owner)

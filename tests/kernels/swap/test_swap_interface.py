@@ -346,7 +346,7 @@ def test_the_report_does_not_blame_the_model_for_where(model):
     assert str(swap(model, where=lambda *_: False)).endswith("`where` picked no site.")
 
 
-@pytest.mark.parametrize("sites", [("loss", "gated_silu")], ids=str)
+@pytest.mark.parametrize("sites", [("loss", "gated_silu"), ("loss", "int8")], ids=str)
 def test_a_deleted_model_is_freed_at_once(sites):
     model = tiny_model("llama", num_hidden_layers=1).to(DEVICE)
     gc.disable()

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 from families import llama, tiny_config, tiny_model  # noqa: E402
-from support import DEVICE, slow  # noqa: E402
+from support import DEVICE, ON_GPU, slow  # noqa: E402
 from swapping import assert_same, batch, round_like, step, swap  # noqa: E402
 
 
@@ -274,3 +275,120 @@ def test_a_compressed_model_is_left_alone_with_reasons(tmp_path):
     for sites in ("loss", "gated_silu", "unaligned"), ("int4",):
         assert "no plain weight" in str(swap(loaded, sites))
     assert_same(logits(loaded), logits(model))
+
+
+def reloaded(folder, auto="AutoModelForCausalLM"):
+    pytest.importorskip("compressed_tensors")
+    loaded, problems = getattr(transformers, auto).from_pretrained(folder, output_loading_info=True)
+    assert not problems["missing_keys"]
+    return loaded.to(DEVICE)
+
+
+@pytest.mark.parametrize("kind", ["int8", *slow("int4")])
+def test_a_model_whose_part_was_swapped_is_saved_wide(tmp_path, kind):
+    model = llama()
+    swap(model.model, (kind,))
+    with pytest.warns(UserWarning, match="Give swap the whole model"):
+        model.save_pretrained(tmp_path)
+    assert_same(logits(reloaded(tmp_path)), logits(model))
+
+
+@pytest.mark.slow
+def test_a_saved_model_loads_with_its_head_or_without(tmp_path):
+    model, tokens = llama(tie_word_embeddings=True), batch()["input_ids"]
+    swap(model, ("int4",))
+    model.save_pretrained(tmp_path / "whole")
+    model.model.save_pretrained(tmp_path / "base")
+    base = reloaded(tmp_path / "whole", "AutoModel")
+    assert_same({"hidden": base(tokens)[0]}, {"hidden": model.model(tokens)[0]})
+    assert_same(logits(reloaded(tmp_path / "base")), logits(model))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:swap")
+@pytest.mark.parametrize("second", ["int8", "fp8"])
+def test_layers_of_two_folders_are_saved(tmp_path, second):
+    model = llama()
+    swap(model, ("int4",), where=lambda name, _: "mlp" in name)
+    swap(model, (second,))
+    model.save_pretrained(tmp_path)
+    assert_same(logits(reloaded(tmp_path)), logits(model))
+
+
+def test_a_class_that_needs_more_than_a_config_is_saved_wide(tmp_path):
+    class Own(transformers.LlamaForCausalLM):
+        def __init__(self, config, task):
+            super().__init__(config)
+
+    model = Own(llama().config, "chat").to(DEVICE)
+    swap(model, ("int8",))
+    with pytest.warns(UserWarning, match="7 layers are saved wide"):
+        model.save_pretrained(tmp_path)
+    assert_same(logits(reloaded(tmp_path)), logits(model))
+
+
+@pytest.mark.slow
+def test_a_pickle_and_a_model_with_an_undone_loss_still_save_compressed(tmp_path):
+    model = llama()
+    first = swap(model, ("loss",))
+    swap(model, ("int8",))
+    loaded = pickle.loads(pickle.dumps(model))
+    first.undo()
+    for each in model, loaded:
+        each.save_pretrained(tmp_path)
+        assert reloaded(tmp_path).config.quantization_config
+
+
+@pytest.mark.parametrize(("family", "kind"), [("gpt2", "int4"), *slow(("llama", "fp8"))])
+def test_a_wide_weight_is_quantised_as_it_loads(family, kind):
+    """Trainer resumes so from a checkpoint whose layers were saved wide."""
+    model, other, wide = (tiny_model(family).to(DEVICE) for _ in range(3))
+    for x in other.parameters():
+        x.data.mul_(-2)
+    for each in model, other:
+        swap(each, (kind,), group_size=32 if kind == "int4" else None)
+    expected = copy.deepcopy(model.state_dict())
+    other.load_state_dict(wide.state_dict())
+    model.load_state_dict(round_like(wide, model).state_dict())
+    for each in model, other:
+        torch.testing.assert_close(each.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["int8", *slow("int4", "fp8")])
+def test_accelerate_moves_and_offloads_a_quantised_model(tmp_path, kind):
+    accelerate = pytest.importorskip("accelerate")
+    model = llama()
+    swap(model, (kind,))
+    expected, other = logits(model), copy.deepcopy(model)
+    names = "lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb"
+    places = dict.fromkeys(names, 0 if ON_GPU else "cpu") | {"model.layers": "disk"}
+    accelerate.dispatch_model(model.cpu(), places, offload_dir=tmp_path)
+    accelerate.cpu_offload(other, DEVICE, offload_buffers=True)
+    for each in model, other, other:
+        assert_same(logits(each), expected, tolerance=0)
+
+
+def test_a_move_by_accelerate_keeps_the_stored_weight():
+    utils = pytest.importorskip("accelerate.utils")
+    model = torch.nn.Sequential(torch.nn.Linear(32, 16))
+    swap(model, ("int8",))
+    stored = model.state_dict()["0.weight"].clone()
+    utils.set_module_tensor_to_device(model, "0.weight", DEVICE if ON_GPU else "cpu:0")
+    assert torch.equal(model.state_dict()["0.weight"].cpu(), stored)
+
+
+def test_a_quantised_weight_is_read_as_an_array():
+    model = torch.nn.Sequential(torch.nn.Linear(32, 16))
+    swap(model, ("int8",))
+    weight = model[0].weight.detach()
+    assert weight.numpy().tolist() == weight.tolist() == weight.clone().tolist()
+
+
+def test_a_quantised_layer_that_is_picked_to_train_names_the_cure():
+    peft = pytest.importorskip("peft")
+    model = llama()
+    swap(model, ("int8",))
+    assert step(model.requires_grad_())["model.norm.weight"].any()
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"])
+    with pytest.raises(RuntimeError, match="choose what trains before the swap"):
+        step(peft.get_peft_model(model, config))
