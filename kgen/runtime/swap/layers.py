@@ -1,11 +1,12 @@
 """What a module is, and who is watching it"""
 
+import dis
 import inspect
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +24,12 @@ class _Unfit(Exception):
 def _loaded(module: str, name: str) -> Any:
     """A library's class or function. If nothing has imported it, no model has one."""
     return getattr(sys.modules.get(module), name, None)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _instructions(inner)
 
 
 def _is_from(function: Any, *libraries: str) -> bool:

@@ -25,6 +25,10 @@ _STORED_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.
 _WIDE_DTYPES = torch.float64, torch.float32, torch.float16, torch.bfloat16
 # The name of an empty parameter, which has the dtype and the device of the weight.
 _EXAMPLE = "like_weight"
+_SAVED_WIDE = (
+    "swap: quantised layers are saved wide. To save them compressed, give swap the "
+    "whole model, and pick its layers by `where`."
+)
 
 
 def _narrowed(narrow: Any, weight: Tensor, options: dict) -> Any:
@@ -56,6 +60,9 @@ class _QuantisedLayer(nn.Module):
     narrow: Any  # Its layer's class.
     bias: Any
 
+    def example(self) -> Any:
+        return self._parameters[_EXAMPLE]
+
     def stored(self) -> tuple[Tensor, Tensor]:
         """The weight and its scale."""
         key = "weight_packed" if self.kind == "int4" else "weight"
@@ -69,8 +76,7 @@ class _QuantisedLayer(nn.Module):
 
     def widened(self) -> Tensor:
         """The weight that the stored one stands for, laid out as it first was."""
-        example: Any = self._parameters[_EXAMPLE]
-        weight = self.source._dequantize(*self.stored()).to(example.dtype)
+        weight = self.source._dequantize(*self.stored()).to(self.example().dtype)
         return weight if isinstance(self, nn.Linear) else weight.T.contiguous()
 
     @property
@@ -79,8 +85,7 @@ class _QuantisedLayer(nn.Module):
             return self.widened()
         n, k = _sizes(self)
         shape = (n, k) if isinstance(self, nn.Linear) else (k, n)
-        example: Any = self._parameters[_EXAMPLE]
-        like = _meta(shape, (shape[1], 1), example.dtype)
+        like = _meta(shape, (shape[1], 1), self.example().dtype)
         stored, _ = self.stored()
         weight = _ReadOnly(like, stored.device, self.widened)
         weight.stored = stored
@@ -101,10 +106,6 @@ class _QuantisedLayer(nn.Module):
         for name, parameter in super().named_parameters(*args, **kwargs):
             if not (has_hook and name == _EXAMPLE):
                 yield name, parameter
-
-    def is_meant_to_train(self) -> bool:
-        example: Any = self._parameters[_EXAMPLE]
-        return example.requires_grad
 
     def forward(self, input: Tensor) -> Tensor:
         if _obstacle(self.source._DTYPES, input, self.bias):
@@ -141,10 +142,7 @@ class _QuantisedLayer(nn.Module):
         super()._save_to_state_dict(state, prefix, keep_vars)
         del state[prefix + _EXAMPLE]
         if _is_saved_raw():  # It would load as garbage.
-            cure = "Give swap the whole model, and pick its layers by `where`"
-            warnings.warn(
-                f"swap: quantised layers are saved wide. {cure}", stacklevel=1
-            )
+            warnings.warn(_SAVED_WIDE, stacklevel=1)
             self.put_wide(state, prefix)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
@@ -172,9 +170,8 @@ def _is_quantised(module: Any) -> bool:
 def _add_example(layer: Any, dtype: torch.dtype) -> None:
     """It is never on the meta device, where it would wait for a checkpoint's value."""
     device = layer.stored()[0].device
-    example = torch.empty(
-        0, dtype=dtype, device="cpu" if device.type == "meta" else device
-    )
+    device = "cpu" if device.type == "meta" else device
+    example = torch.empty(0, dtype=dtype, device=device)
     layer._parameters[_EXAMPLE] = nn.Parameter(example, requires_grad=False)
 
 

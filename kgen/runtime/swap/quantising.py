@@ -13,6 +13,7 @@ from torch import nn
 
 from kgen.runtime.swap.layers import (
     _has_weight,
+    _instructions,
     _is_linear,
     _is_lora,
     _is_model,
@@ -23,7 +24,6 @@ from kgen.runtime.swap.layers import (
     _weight,
 )
 from kgen.runtime.swap.quantised_layer import _make_quantised, _narrowed
-from kgen.runtime.swap.reads import _instructions
 
 
 class _Quantising(NamedTuple):

@@ -13,13 +13,14 @@ import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from types import CodeType, MappingProxyType, MethodType, ModuleType
+from types import MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from kgen.runtime.swap.layers import (
+    _instructions,
     _is_from,
     _is_swapped,
     _own_forward,
@@ -103,12 +104,6 @@ def _change(owner: Any, reads: _Reads, path: str = "") -> str | None:
     return None
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _instructions(inner)
-
-
 def _variables_of(function: Any) -> list[str]:
     """The names that a function reads from outside itself."""
     names = [name for name in function.__code__.co_freevars if name != "__class__"]
@@ -132,9 +127,8 @@ def _is_constant(value: Any) -> bool:
         return value.__name__.partition(".")[0] in _LIBRARIES
     if not (inspect.isclass(value) or inspect.isroutine(value)):
         return False
-    if inspect.isclass(value) and issubclass(
-        value, nn.Module | torch.autograd.Function
-    ):
+    bases = nn.Module, torch.autograd.Function
+    if inspect.isclass(value) and issubclass(value, bases):
         return True
     home = getattr(value, "__objclass__", value).__module__ or ""
     return home.partition(".")[0] in _LIBRARIES and not inspect.ismethod(value)
@@ -177,8 +171,8 @@ class _Record:
         elif isinstance(value, Tensor):
             with torch._C.DisableTorchFunction():  # This is no op of the module's.
                 given = torch.empty(value.shape, dtype=value.dtype, device="meta")
-        elif self.is_plain(value):
-            given = _read_only(value)
+        elif self.can_follow(value):
+            given = _immutable(value)
         elif hasattr(value, "__dict__") and not inspect.isroutine(value):
             if name not in self.objects:
                 self.objects[name] = _Record(value, (*self.path, name), self.probe)
@@ -190,16 +184,16 @@ class _Record:
             raise AttributeError(name)
         return given
 
-    def is_plain(self, value: Any) -> bool:
+    def can_follow(self, value: Any) -> bool:
         """Whether its snapshot shows every change. A function's variables are noted."""
         if isinstance(value, _SIMPLE) or _is_constant(value):
             return True
         if isinstance(value, functools.partial):
-            return self.is_plain((value.func, value.args, value.keywords))
+            return self.can_follow((value.func, value.args, value.keywords))
         if isinstance(value, dict):
-            return all(map(self.is_plain, value.values()))
+            return all(map(self.can_follow, value.values()))
         if isinstance(value, list | tuple):
-            return all(map(self.is_plain, value))
+            return all(map(self.can_follow, value))
         if not inspect.isfunction(value):
             return False
         if not self.probe.runs_own_code:
@@ -209,7 +203,7 @@ class _Record:
             is_library = isinstance(found, ModuleType) and _is_constant(found)
             if not is_library and (value, name) not in self.variables:
                 self.variables[value, name] = _snapshot(found)
-                if not self.is_plain(found):
+                if not self.can_follow(found):
                     raise _Unfit(f"it reads {name}, whose changes swap cannot follow")
         return True
 
@@ -222,7 +216,7 @@ class _Record:
             function = getattr(self.target, name).__func__
         for each in function, *(vars(base).get(name) for base in cls.__mro__):
             if inspect.isfunction(each) and not _is_swapped(each):
-                self.is_plain(each)
+                self.can_follow(each)
         return MethodType(function, self.recorder)
 
     def finished(self) -> _Reads:
@@ -236,7 +230,7 @@ class _Record:
         )
 
 
-def _read_only(value: Any) -> Any:
+def _immutable(value: Any) -> Any:
     """A probe must not add to a list of the real module's."""
     if isinstance(value, dict):
         return MappingProxyType(value)

@@ -66,7 +66,7 @@ def _loadable(model: Any, names: list[str]) -> list[str]:
     try:
         with torch.device("meta"):
             skeleton = type(model)(copy.deepcopy(model.config))
-    except Exception:  # noqa: BLE001  A class of the user's may need more than a config.
+    except Exception:  # noqa: BLE001  A user's class may need more than a config.
         return []
     # It initialises even what it has loaded, and some families then ask for a weight.
     layers = {x: name for name, x in skeleton.named_modules() if name in names}

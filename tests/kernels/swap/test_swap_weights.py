@@ -288,7 +288,7 @@ def reloaded(folder, auto="AutoModelForCausalLM"):
 def test_a_model_whose_part_was_swapped_is_saved_wide(tmp_path, kind):
     model = llama()
     swap(model.model, (kind,))
-    with pytest.warns(UserWarning, match="Give swap the whole model"):
+    with pytest.warns(UserWarning, match="give swap the whole model"):
         model.save_pretrained(tmp_path)
     assert_same(logits(reloaded(tmp_path)), logits(model))
 

@@ -62,7 +62,7 @@ def _descendant(module: Any, path: tuple[str, ...]) -> Any:
     return module
 
 
-def _is_sharded(module: Any) -> bool:
+def _is_fsdp_unit(module: Any) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
@@ -89,7 +89,7 @@ def _head_flaw(model: Any, path: tuple[str, ...]) -> str | None:
         return "its head has an adapter"
     if not (_is_linear(layer) and _has_weight(layer)):
         return "its head is no plain linear layer"
-    if _is_sharded(layer):
+    if _is_fsdp_unit(layer):
         if layer._get_fsdp_state()._mp_policy.output_dtype not in (None, torch.float32):
             return "FSDP would round the loss"
         reason = _watcher(layer, allowed_hooks=2)  # FSDP's own.
@@ -228,7 +228,7 @@ class _LossCall:
         reason: str | None
         if _has_few_rows(hidden, self.owner.site.min_rows):
             reason = _FEW_ROWS
-        elif _is_sharded(self.layer):  # Its weight is not gathered yet.
+        elif _is_fsdp_unit(self.layer):  # Its weight is not gathered yet.
             reason = _obstacle(self.owner.swap.dtypes, hidden)
         else:
             weights = self.layer.weight, self.layer.bias
@@ -263,7 +263,7 @@ class _LossCall:
             options = {"ignore_index": ignore_index, "reduction": reduction}
             return self.cross_entropy(hidden.flatten(0, -2), target, options)
 
-        if _is_sharded(self.layer):
+        if _is_fsdp_unit(self.layer):
             loss = _in_place_of_forward(self.layer, run, self.hidden)
         else:
             loss = run(self.hidden)

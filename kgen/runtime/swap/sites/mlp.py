@@ -73,11 +73,9 @@ class _Mlp(_Site):
     def flaw(self, module: Any) -> str | None:
         """What rules out every call."""
         layers = [module._modules.get(name) for name in self.layers]
-        for layer in layers:
-            if _is_lora(layer):
-                return (
-                    _ADAPTED if _owner_of(layer) else "it has adapters: swap it again"
-                )
+        if adapted := [layer for layer in layers if _is_lora(layer)]:
+            is_fused = _owner_of(adapted[0]) is not None
+            return _ADAPTED if is_fused else "it has adapters: swap it again"
         if reason := _change(module, self.chain(module).reads):
             return reason
         if self.kind.startswith("gated") and any(x.bias is not None for x in layers):

@@ -15,7 +15,7 @@ from kgen.runtime.swap.sites.site import _Owner, _Site
 def _expect_none_frozen(owner: _Owner) -> None:
     """A layer that is picked to train, as by peft's modules_to_save, never would."""
     layers = [x for x in owner.swap.modules if isinstance(x, _QuantisedLayer)]
-    if not all(layer.is_meant_to_train() for layer in layers):
+    if not all(layer.example().requires_grad for layer in layers):
         raise RuntimeError(
             "A quantised layer cannot train. Load the model again, and choose what "
             "trains before the swap, which then leaves those layers wide."
@@ -39,7 +39,7 @@ class _Quantised(_Site):
         self, owner: _Owner, module: Any, forward: Callable, args: tuple, kwargs: dict
     ) -> Any:
         (x,) = *args, *kwargs.values()
-        if torch.is_grad_enabled() and module.is_meant_to_train():
+        if torch.is_grad_enabled() and module.example().requires_grad:
             _expect_none_frozen(owner)
         reason = _obstacle(owner.swap.dtypes, x, module.bias)
         owner.count(reason)
