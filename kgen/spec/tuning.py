@@ -82,7 +82,12 @@ class Tile:
 
     def suits(self, math: str) -> bool:
         if math in WEIGHTS:
-            return self.is_one_block and self.transposed and not self.persistent and self.k >= NARROW_STEP
+            return (
+                self.is_one_block
+                and self.transposed
+                and not self.persistent
+                and self.k >= NARROW_STEP
+            )
         plain = self.is_one_block and not (self.persistent or self.transposed)
         return math != "planes" or (plain and self.k == 32)
 

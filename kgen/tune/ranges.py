@@ -13,9 +13,7 @@ def rounded(product: Product) -> Product:
     return replace(product, batch=_coarse(product.batch, 1), m=m, n=n, k=k)
 
 
-def merge(
-    old: Iterable[Entry], winners: Mapping[Product, Schedule | None]
-) -> tuple[Entry, ...]:
+def merge(old: Iterable[Entry], winners: Mapping[Product, Schedule | None]) -> tuple[Entry, ...]:
     """Each product takes its range from the old entries, even where nothing won."""
     timed = {rounded(product) for product in winners}
     entries = [entry for entry in old if rounded(entry.product) not in timed]

@@ -85,9 +85,7 @@ def _compete(
             _report(label, finding)
 
 
-def _seeded(
-    spec: Spec, task: Task, backends: Sequence[str]
-) -> list[Schedule]:
+def _seeded(spec: Spec, task: Task, backends: Sequence[str]) -> list[Schedule]:
     """torch, and what serves this product now: a wider search may have found that."""
     own = ranges.rounded(task.product)
     present = [

@@ -129,7 +129,7 @@ def test_shared_modules_run_on_their_own_folders_runtime(fake_gpu):
     for folder in ("one", "two"):
         emit(parse_command("mm --shared"), Path(folder))
     with Path("two/_kgen_runtime.py").open("a") as runtime:
-        runtime.write("_machine.run = lambda *args, **numbers: 1 / 0\n")
+        runtime.write("_machine.launch = lambda *args: 1 / 0\n")
     result = bench("one/mm_bf16.py two/mm_bf16.py --shape 24,32,16 --backward --json out.json")
     assert "ZeroDivisionError" in result.output and [len(each) for each in timings()] == [1, 0]
 

@@ -4,20 +4,13 @@ import ast
 import re
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import black
-import jinja2
 import pytest
+from epilogue_source import source_of
 
 from kgen.epilogue import derive_epilogue
 
-TEMPLATE = jinja2.Environment(
-    loader=jinja2.PackageLoader("kgen_templates", ""),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-).get_template("epilogue/epilogue.py.jinja")
 FORMS = {"y": "row", "skip": "full", "gate": "full", "cap": "scalar"}
 EVERYTHING = (
     "where(x != x, gelu(x) * y, maximum(gelu_tanh(y), silu(x))) + clamp(exp(x), y, cap) ** y"
@@ -31,7 +24,7 @@ def derive(text):
 
 
 def render(text, backward=True):
-    return TEMPLATE.render(epilogue=derive(text), spec=SimpleNamespace(backward=backward))
+    return source_of(derive(text), backward)
 
 
 def test_a_soft_cap_reads_as_if_written_by_hand():
@@ -143,12 +136,10 @@ def test_temporaries_dodge_the_users_names():
 @pytest.mark.parametrize("text", ["relu(x)", "gelu(x)", "gelu_tanh(x)", "silu(x)", EVERYTHING])
 def test_the_output_is_clean_and_holds_only_what_it_uses(text, backward):
     code = render(text, backward)
-    defined = {function.name for function in ast.parse(code).body}
+    defined = {function.name for function in ast.parse(code).body[2:]}
     called = set(re.findall(r"(?<!def )\b(_\w+)[(,]", code))
     assert defined - called == {"_epilogue", *["_epilogue_gradients"] * backward}
-    code = black.format_str(
-        f"import triton\nimport triton.language as tl\n{code}", mode=black.Mode()
-    )
+    code = black.format_str(code, mode=black.Mode())
     assert max(map(len, code.splitlines())) <= 88
     command = [sys.executable, "-m", "ruff", "check", "--isolated", "-"]
     ruff = subprocess.run(command, input=code, text=True, capture_output=True)

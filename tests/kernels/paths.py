@@ -183,6 +183,24 @@ def pretending(module, **description):
         yield
 
 
+def pretend_for_good(module, gpu):
+    """For a module that no other test has."""
+    tools._pretending(module, gpu).start()
+
+
+@contextmanager
+def schedules_chosen(module):
+    """Yields a list that collects each product's schedule."""
+    chosen = []
+
+    def note(product, planned):
+        chosen.append(planned)
+        return planned
+
+    with tools._choosing(module, note):
+        yield chosen
+
+
 @contextmanager
 def planned_tiles(module):
     """Yields two sets, which collect the tiles on offer and those chosen. Nothing runs."""

@@ -3,11 +3,11 @@
 import math
 import runpy
 from pathlib import Path
-from types import SimpleNamespace
 
 import jinja2
 import pytest
 import torch
+from epilogue_source import source_of
 from random_expressions import evaluate, random_expression
 from support import DEVICE
 
@@ -20,12 +20,6 @@ EPS = torch.finfo(torch.float32).eps
 HALF_ROUNDING = 2.0**-11
 MAGNITUDES = [1e-20, 1e-4, 0.25, 0.5, 0.59, 0.61, 1, 1.5, 2, 3, 5, 9, 20, 80, 200, 1e20, math.inf]
 EDGES = [0.0, math.nan, *MAGNITUDES, *(-size for size in MAGNITUDES)]
-TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("kgen_templates", ""),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
 KERNEL = jinja2.Template("""
 {% set names = ["x"] + e.inputs | map(attribute="name") | list %}
 {% set offsets = {"row": "_rows", "column": "_columns", "full": "_all", "scalar": "0"} %}
@@ -58,10 +52,7 @@ def _fast_tanh(x):
 
 
 def source(epilogue: Epilogue) -> str:
-    template = TEMPLATES.get_template("epilogue/epilogue.py.jinja")
-    functions = template.render(epilogue=epilogue, spec=SimpleNamespace(backward=True))
-    kernel = KERNEL.render(e=epilogue, size=SIZE)
-    return f"import triton\nimport triton.language as tl\n{functions}\n{kernel}"
+    return source_of(epilogue) + KERNEL.render(e=epilogue, size=SIZE)
 
 
 class Case:

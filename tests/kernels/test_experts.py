@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from groups import ACTIVATIONS, assert_right, expert_inputs, experts_by_torch, function_of, step
-from paths import GROUPED, GROUP_TILES, launches, pinned_groups, pretending
+from paths import GROUP_TILES, GROUPED, launches, pinned_groups, pretending
 from support import DEVICE, DTYPES, ON_GPU, load, randn, slow
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -195,10 +195,10 @@ def test_a_gpu_without_tma(dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(GROUP_TILES))
-def test_each_tile(number):
+@pytest.mark.parametrize("tile", GROUP_TILES)
+def test_each_tile(tile):
     sizes = (1500, 8, 2, 528, 400) if ON_GPU else (80, 2, 2, 72, 136)
-    with pinned_groups(load(PLAIN), number):
+    with pinned_groups(load(PLAIN), tile):
         check(expert_inputs(*sizes))
 
 

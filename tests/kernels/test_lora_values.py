@@ -9,19 +9,18 @@ from adapters import LORA, SCALING, assert_right, by_torch, function_of, lora_in
 from narrow import FINEST, narrow_weight
 from paths import (
     QUANTISED_TILES,
+    TILES,
     forced_gradients,
     in_memory,
     in_registers,
     pinned,
     pretending,
-    runtime,
 )
 from support import DTYPES, ON_GPU, assert_within_bound, load, slow, tf32_allowed
 
 BF16, FP16, FP32 = DTYPES.values()
 ANY_DTYPE = f"{LORA} --dtype any"
 DROPOUT = pytest.mark.parametrize("dropout", [False, True], ids=["one input", "two inputs"])
-TILES = 21
 
 
 def assert_result_right(function, inputs, exact_weight=None):
@@ -52,12 +51,13 @@ def test_any_rank_with_sizes_that_tma_cannot_read(rank, path):
         assert_right(function_of(), lora_inputs(70, 77, 75, rank), frozen=["weight"])
 
 
-@pytest.mark.parametrize("number", [0, *slow(*range(1, TILES))])
-def test_every_tile(number):
+@pytest.mark.parametrize(
+    "tile", [TILES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in TILES[1:])]
+)
+def test_every_tile(tile):
     module = load(LORA)
-    assert len(runtime(module)._TILES) == TILES, "a tile would go untested"
     inputs = lora_inputs(*((700, 712, 1024, 72) if ON_GPU else (70, 72, 64, 24)))
-    with pinned(module, runtime(module)._TILES[number]):
+    with pinned(module, tile):
         assert_result_right(function_of(), inputs)
 
 

@@ -18,7 +18,6 @@ TARGETS = {
 }
 FP32_ON_TENSOR_CORES = ("sm_90",)  # As three planes of bfloat16.
 LARGE = "8192,8192,4096"
-PRODUCTS = ("_product_kernel", "_slice_kernel", "_logits_kernel", "_grouped_kernel")
 # Each module's shapes, for training and then for decoding, and its other flags.
 OWN_KINDS = {
     "linear_cross_entropy_bf16": ("8192,128256,2048", "16,128256,2048", {"no_bias": True}),
@@ -37,7 +36,7 @@ def products(cache, arch):
         assert str(metadata["target"]["arch"]) == arch.removeprefix("sm_")
         assert metadata["shared"] <= TARGETS[arch][1], path.stem
         assert (metadata.get("tmem_size") or 0) <= 512, path.stem
-    found = [path for path in kernels if path.stem in PRODUCTS]
+    found = [path for path in kernels if "tt.dot" in path.with_suffix(".ttir").read_text()]
     assert found
     return found
 
@@ -84,7 +83,11 @@ def test_the_loss_groups_and_adapters_fit_and_use_tensor_cores(apart, cache, nam
     apart(compile_kernels, name, training, gpu=gpu, backward=True, grad="dense", **flags)
     apart(compile_kernels, name, decoding, gpu=gpu, **flags)
     kernels = products(cache, arch)
-    assert "lora" in name or {x.stem for x in kernels} & {"_logits_kernel", "_grouped_kernel"}
+    assert "lora" in name or {x.stem for x in kernels} & {
+        "_logits_kernel",
+        "_along_k_kernel",
+        "_gate_kernel",
+    }
     for kernel in kernels:
         assert instruction in assembly(kernel, arch)
     assert [spilled_bytes(kernel, arch) for kernel in kernels] == [0] * len(kernels)
@@ -97,7 +100,7 @@ def test_every_tile_of_a_narrow_weight_fits_and_uses_tensor_cores(apart, cache, 
     gpu, _, instruction = TARGETS[arch]
     tiles = apart(compile_every_quantised_tile, kind, gpu)
     kernels = products(cache, arch)
-    assert len(kernels) == tiles and any(cache.glob("*/_widen_kernel.json"))
+    assert len(kernels) == tiles and any(cache.glob("*/_widen_*.json"))
     for kernel in kernels:
         assert instruction in assembly(kernel, arch)
     assert [spilled_bytes(kernel, arch) for kernel in kernels] == [0] * tiles

@@ -3,7 +3,6 @@
 import pickle
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import paths
 import pytest
@@ -201,7 +200,7 @@ def test_backward_tunes_each_product_of_a_training_step(kgen, clock):
 def test_each_candidate_is_new_and_runs_as_it_is_stored(tmp_path, command, shape, gpu):
     target = trial.write_trial(parse_command(f"{command} --no-backward"), tmp_path)
     module = load_module(target.path)
-    module._machine.gpu = lambda *call: module._Gpu(*gpu)
+    paths.pretend_for_good(module, gpu)
     (task,) = trial.find_tasks(make_job(target, parse_shape(shape)))
     few, many = (space.candidates(task, name) for name in ("default", "full"))
     assert 8 <= len(few) <= 20 and len(many) == len(set(many)) and set(few) <= set(many)
@@ -210,12 +209,9 @@ def test_each_candidate_is_new_and_runs_as_it_is_stored(tmp_path, command, shape
     for schedule in many:
         job = pickle.loads(pickle.dumps(task.trying(schedule)))  # As a worker gets it.
         assert Entry.parse(str(task.entry(schedule))) == task.entry(schedule)
-        with (
-            mock.patch.object(module, "_launch_products") as launch,
-            paths.launches(module, run=False),
-        ):
+        with paths.schedules_chosen(module) as chosen, paths.launches(module, run=False):
             contender(job, job.target)(inputs)
-        assert trial._stored(launch.call_args.args[3]) == schedule
+        assert [trial._stored(each) for each in chosen] == [schedule]
     tiles = {schedule.tile for schedule in many} - set(task.tiles)
     assert all(t.m * t.n * task.product.staged < gpu[2] for t in tiles if t.transposed)
     if "fp32" in command:
@@ -237,8 +233,9 @@ def test_odd_and_swapped_candidates_are_right_and_a_shared_module_runs_the_winne
     path = Path("mm_bf16.py").absolute()
     spec, module = files.read_spec(path), load_module(path)
     assert spec.shared and schedules() == [swapped]
-    with mock.patch.object(paths.runtime(module), "_choose", None):
+    with paths.schedules_chosen(module) as chosen:
         search.verify(make_job(Target(path, spec), parse_shape("72,64,128")))
+    assert {trial._stored(each) for each in chosen} == {swapped}
 
 
 def tunes_and_then_is_right(kgen, monkeypatch, shape):

@@ -1,7 +1,6 @@
 """The stored form of an entry, and the ranges of M that entries get."""
 
 import ast
-import math
 import subprocess
 import sys
 from dataclasses import replace
@@ -115,9 +114,6 @@ def test_swap_is_written_only_where_it_is_not_the_default(m, n, swap, word):
     entry = replace(Entry.parse(SLICED), schedule=Schedule(tile))
     assert "".join(each for each in str(entry).split() if "swap" in each) == word
     assert Entry.parse(str(entry)) == entry
-
-
-
 
 
 def at(m, **changes):

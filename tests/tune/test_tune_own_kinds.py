@@ -45,7 +45,7 @@ def tiles_run(job):
 def tasks_on(gpu, command, shape, folder):
     target = trial.write_trial(parse_command(command), folder)
     module = load_module(target.path)
-    module._machine.gpu = lambda *call: module._Gpu(*gpu)
+    paths.pretend_for_good(module, gpu)
     return trial.find_tasks(training(target, shape))
 
 

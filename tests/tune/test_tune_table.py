@@ -10,7 +10,11 @@ import paths
 import pytest
 import torch
 
+from kgen.codegen import tuned_table
 from kgen.measure.contenders import load_module
+from kgen.runtime.planner.cards import _Gpu
+from kgen.runtime.planner.problems import _Problem
+from kgen.runtime.planner.tuned import _Tuned, _tuned_schedule
 from kgen.spec.flags import parse_command
 from kgen.spec.tuning import BY_TORCH, Entry, Product, Schedule, Tile
 from kgen.vendor import files
@@ -32,7 +36,7 @@ def write(folder, command, *entries):
 
 
 @pytest.fixture(scope="module")
-def choose(tmp_path_factory):
+def choose():
     """The schedule that a tuned module picks, or None where that is the cost model's."""
     entries = (
         entry(Schedule(WIDE, slices=4), range(17, 257)),
@@ -40,13 +44,11 @@ def choose(tmp_path_factory):
         entry(Schedule(Tile(256, 256, 64, 8, 16, 1, True, False)), layout="TN"),
         entry(Schedule(WIDE), math="tf32"),
     )
-    folder = tmp_path_factory.mktemp("tuned")
-    module = load_module(write(folder, "mm --dtype any --no-backward", *entries)[0])
+    table = [_Tuned(**tuned_table.row(each)) for each in entries]
 
     def call(m, gpu=("sm_90", 4, 232448), layout="NN", **changes):
-        problem = module._Problem(module._Gpu(*gpu), 1, m, 64, 256, (False, False), True, 2, False)
-        a, b = (torch.empty(2, 2).T if side == "T" else torch.empty(2, 2) for side in layout)
-        return module._tuned_schedule(problem._replace(**changes), a, b)
+        problem = _Problem(_Gpu(*gpu), 1, m, 64, 256, (False, False), True, 2, False)
+        return _tuned_schedule(table, problem._replace(**changes), layout)
 
     return call
 
@@ -96,7 +98,7 @@ def routed(folder, command, **changes):
         for layout in ("NN", "NT", "TN")
     }
     module = load_module(write(folder, command, *entries)[0])
-    module._machine.gpu = lambda *call: module._Gpu("sm_90", 4, 232448)
+    paths.pretend_for_good(module, ("sm_90", 4, 232448))
     return module
 
 

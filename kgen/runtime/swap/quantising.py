@@ -13,16 +13,17 @@ from torch import nn
 
 from kgen.runtime.swap.layers import (
     _has_weight,
+    _instructions,
     _is_linear,
     _is_lora,
     _is_model,
+    _is_swapped,
     _outside_adapters,
     _sizes,
     _watcher,
     _weight,
 )
-from kgen.runtime.swap.quantised_layer import _make_quantised
-from kgen.runtime.swap.reads import _instructions
+from kgen.runtime.swap.quantised_layer import _make_quantised, _narrowed
 
 
 class _Quantising(NamedTuple):
@@ -53,7 +54,7 @@ def _reached_functions(cls: type) -> list[Any]:
         for member in (owner[name] for owner in owners if name in owner):
             function = inspect.unwrap(getattr(member, "fget", member))
             is_new = inspect.isfunction(function) and function not in functions
-            if not is_new or hasattr(function, "stands_for"):
+            if not is_new or _is_swapped(function):
                 continue
             if function.__module__ != nn.Module.__module__:
                 functions.append(function)
@@ -170,10 +171,8 @@ def _quantise(layers: list[Any], wanted: _Quantising, narrow: Any) -> None:
     """All or none. The results wait in the host's memory, since a GPU may be full."""
     results = []
     for layer in layers:
-        n, k = _sizes(layer)
-        plain = nn.Linear(k, n, bias=False, device="meta")
-        plain._parameters["weight"] = _weight(layer).detach()  # type: ignore[assignment]
-        result = narrow.from_linear(plain, **wanted.options(k))
+        options = wanted.options(_sizes(layer)[1])
+        result = _narrowed(narrow, _weight(layer), options)
         results.append(result if layer.weight.is_meta else result.cpu())
     for layer in layers:
         _make_quantised(layer, wanted.kind, results.pop(0))

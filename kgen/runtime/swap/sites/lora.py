@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from kgen.runtime.swap.calls import _obstacle, _Swap
 from kgen.runtime.swap.layers import (
+    _PEFT_LAYERS,
     _has_weight,
+    _is_defined_in,
     _is_linear,
     _is_lora,
     _loaded,
@@ -30,6 +32,12 @@ def _lora_layers(layer: Any, name: str) -> tuple:
     return children["base_layer"], children["lora_A"][name], children["lora_B"][name]
 
 
+def _held(linear: nn.Linear, name: str) -> Any:
+    """Its weight or bias, sooner than by the attribute. FSDP1 leaves only that."""
+    parameters = linear._parameters
+    return parameters[name] if name in parameters else getattr(linear, name)
+
+
 @dataclass(frozen=True)
 class _Lora(_Site):
     """peft's layer, with one plain adapter."""
@@ -43,9 +51,10 @@ class _Lora(_Site):
         base, forward = module.base_layer, _own_forward(module)
         is_quantised = isinstance(base, _QuantisedLayer)
         is_plain = is_quantised or (_is_linear(base) and _has_weight(base))
-        usual_forward = _loaded("peft.tuners.lora.layer", "Linear").forward
-        if forward is not usual_forward or not is_plain:
+        if forward is not _loaded(_PEFT_LAYERS, "Linear").forward or not is_plain:
             raise _Unfit("its adapter is not on a plain linear layer")
+        if not _is_defined_in(forward, _PEFT_LAYERS):
+            raise _Unfit("peft's forward was replaced")
         if module.lora_variant and set(module.lora_A) <= set(module.lora_variant):
             raise _Unfit("its adapter is a variant of LoRA, such as DoRA")
         kind = f"lora_{base.kind}" if is_quantised else "lora"
@@ -72,7 +81,8 @@ class _Lora(_Site):
         if reason := _watcher(base) or _watcher(a) or _watcher(b):
             return f"a layer in it {reason}"
         wide = base.weight if self.kind == "lora" else None
-        return _obstacle(swap.dtypes, inputs[0], wide, base.bias, a.weight, b.weight)
+        adapter = _held(a, "weight"), _held(b, "weight")
+        return _obstacle(swap.dtypes, inputs[0], wide, base.bias, *adapter)
 
     def fused(self, swap: _Swap, module: Any, *inputs: Any) -> Tensor:
         x, name = inputs[0], _adapters(module)[0]
@@ -85,4 +95,5 @@ class _Lora(_Site):
         weights = (_weight(base),) if self.kind == "lora" else base.stored()
         options = {"scaling": module.scaling[name], "lora_input": dropped}
         kernel = swap.kernels[self.kind]
-        return kernel(x, *weights, a.weight, b.weight, base.bias, **options)
+        adapter = _held(a, "weight"), _held(b, "weight")
+        return kernel(x, *weights, *adapter, base.bias, **options)
