@@ -25,7 +25,7 @@ def test_a_wheel_built_from_the_source_distribution_emits_and_adopts(kgen, tmp_p
     source = tmp_path / "source"
     for folder in ("kgen", "templates"):
         shutil.copytree(
-            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
+            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", "*ruff*")
         )
     shipped = {
         path.relative_to(source).as_posix().replace("templates/", "kgen_templates/")

@@ -52,7 +52,7 @@ _TILES = (
 )  # fmt: skip
 
 # One K step for all keeps the order of summation the same.
-_FLOAT32_TILES = (
+_FLOAT32_TILES: tuple[_Tile, ...] = (
     #       m    n   k  warps stages per_sm tma    persistent transposed
     _Tile(128, 128, 32, 8,    4,     1,     True,  False,     False),
     _Tile( 64,  64, 32, 4,    4,     2,     True,  False,     False),

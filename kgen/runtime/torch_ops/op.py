@@ -67,12 +67,12 @@ class _Op:
         op.register_autograd(backward, setup_context=save)
         self.op = getattr(torch.ops.kgen, name).default
 
-        base = (torch.autograd.Function,)
-        direct: Any = type(label, base, {"forward": forward, "backward": backward})
-        self.apply = super(torch.autograd.Function, direct).apply  # Skips functorch.
+        base: Any = torch.autograd.Function
+        direct: Any = type(label, (base,), {"forward": forward, "backward": backward})
+        self.apply = super(base, direct).apply  # Skips functorch.
         methods = {"forward": lambda *args: op(*args), "backward": backward}
         members = {**methods, "setup_context": save, "generate_vmap_rule": True}
-        self.transformed: Any = type(label, base, members)
+        self.transformed: Any = type(label, (base,), members)
 
         axes = axes or f"{'. ' * inputs}->{' .' * outputs}"
         _UNSHARDED[self.op] = functools.partial(_sharding_rules, schema, axes)
