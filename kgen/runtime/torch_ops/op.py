@@ -69,7 +69,8 @@ class _Op:
 
         base: Any = torch.autograd.Function
         direct: Any = type(label, (base,), {"forward": forward, "backward": backward})
-        self.apply = super(base, direct).apply  # Skips functorch.
+        without_functorch: Any = super(base, direct)
+        self.apply = without_functorch.apply
         methods = {"forward": lambda *args: op(*args), "backward": backward}
         members = {**methods, "setup_context": save, "generate_vmap_rule": True}
         self.transformed: Any = type(label, (base,), members)
