@@ -218,8 +218,11 @@ def _imports(node: ast.stmt) -> Iterator[Import]:
 def _bound_names(node: ast.stmt) -> list[str]:
     if isinstance(node, ast.FunctionDef | ast.ClassDef):
         return [node.name]
-    names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
-    return [name.id for name in names if isinstance(name.ctx, ast.Store)]
+    if isinstance(node, ast.Assign):
+        targets = node.targets
+    else:
+        targets = [node.target] if isinstance(node, ast.AnnAssign) else []
+    return [each.id for each in targets if isinstance(each, ast.Name)]
 
 
 def _uses(tree: ast.AST) -> set[str]:

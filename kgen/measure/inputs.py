@@ -50,7 +50,8 @@ def operands(job: Job) -> list[Operand]:
         found += [Operand(name, "nk", layout[1] == "N") for name in seconds]
     else:
         found += [Operand(name, batch + "kn", layout[1] == "T") for name in seconds]
-    found += [Operand("lora_a", "rk"), Operand("lora_b", "nr")] * job.spec.lora
+    if job.spec.lora:
+        found += [Operand("lora_a", "rk"), Operand("lora_b", "nr")]
     found += [Operand(name, "m") for name in op.operands if name in INDICES]
     if op.bias and job.case.bias in forms:
         found.append(Operand(op.bias, forms[job.case.bias]))

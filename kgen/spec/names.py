@@ -48,23 +48,18 @@ def check_public_names(spec: Spec) -> None:
         raise _clash(spec, spec.function, "is already used in the module")
 
 
-def check_rendered_names(spec: Spec, module: str, shim: str) -> None:
-    """Reads the rendered code, so that no list of names has to follow the templates."""
-    if not spec.custom_name:
-        return
-    in_module, in_shim = ast.parse(module), ast.parse(shim)
+def check_rendered_names(spec: Spec, module: str) -> None:
+    """Reads the rendered code, so that no list of its imports has to follow the templates."""
     for name in _chosen_names(spec):
-        if list(_bound_names(in_module)).count(name) > 1:
+        if list(bound_names(ast.parse(module))).count(name) > 1:
             raise _clash(spec, name, "is already used in the module")
-        if name in _bound_names(in_shim):
-            raise _clash(spec, name, "is already used in the precompile shim")
 
 
 def _chosen_names(spec: Spec) -> list[str]:
     return list(filter(None, (spec.function, spec.layer))) if spec.custom_name else []
 
 
-def _bound_names(scope: ast.AST) -> Iterator[str]:
+def bound_names(scope: ast.AST) -> Iterator[str]:
     """Each name that a scope binds, once for each binding."""
     for node in ast.iter_child_nodes(scope):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
@@ -76,7 +71,7 @@ def _bound_names(scope: ast.AST) -> Iterator[str]:
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id
         elif not isinstance(node, ast.Lambda | ast.comprehension):
-            yield from _bound_names(node)
+            yield from bound_names(node)
 
 
 def _clash(spec: Spec, name: str, reason: str) -> UsageError:

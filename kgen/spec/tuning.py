@@ -233,15 +233,20 @@ class _Words:
 
 def _tile_words(key: str, prefix: str, tile: Tile, math: str) -> dict[str, object]:
     names = ["warps", "stages", "per_sm", "tma", "persistent"]
-    names += ["swap"] * (tile.transposed != is_transposed_by_default(tile.m, tile.n, math))
-    return {key: f"{tile.m}x{tile.n}x{tile.k}"} | {prefix + x: getattr(tile, x) for x in names}
+    words = {key: f"{tile.m}x{tile.n}x{tile.k}"} | {prefix + x: getattr(tile, x) for x in names}
+    if tile.transposed != is_transposed_by_default(tile.m, tile.n, math):
+        words[f"{prefix}swap"] = tile.transposed
+    return words
 
 
 def _join(words: dict[str, object]) -> str:
-    return " ".join(
-        f"{key}={('no', 'yes')[value] if isinstance(value, bool) else value}"
-        for key, value in words.items()
-    )
+    return " ".join(f"{key}={_word(value)}" for key, value in words.items())
+
+
+def _word(value: object) -> object:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return value
 
 
 def _require(holds: bool, rule: str) -> None:

@@ -73,7 +73,7 @@ def _new_tiles(task: Task) -> Iterator[Tile]:
     timed = task.product
     steps = [k for k in BLOCK_SIZES[1:] if k < 2 * timed.k or k == BLOCK_SIZES[1]]
     # An fp32 product is offered no TMA where the copies for it would be too large.
-    loadings = [(True, True), (True, False)] * any(tile.tma for tile in task.tiles)
+    loadings = [(True, True), (True, False)] if any(tile.tma for tile in task.tiles) else []
     for (m, n, transposed), warps, per_sm in product(_shapes(task), (1, 2, 4, 8), (1, 2, 4, 8)):
         sums = m * n * (3 if timed.math == "planes" else 2 if timed.math in WEIGHTS else 1)
         if sums // (32 * warps) not in SUMS_PER_THREAD or sums * per_sm > SUMS_PER_SM:

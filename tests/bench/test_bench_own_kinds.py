@@ -84,10 +84,11 @@ def test_the_command_gives_each_case_to_the_module_that_fits_it(kgen, fake_gpu):
 
 
 @pytest.mark.parametrize("kind, bits", [("fp8", 8), ("int8", 8), ("int4", 4)])
-def test_torch_is_timed_on_exactly_what_a_narrow_weight_means(job_of, kind, bits):
+def test_torch_is_timed_on_exactly_what_a_narrow_weight_means(job_of, kgen, kind, bits):
     job = job_of(f"linear --weights {kind}", "4,24,256", backward=True)
     tensors = make_inputs(job)
-    module = load_module(job.target.path)
+    kgen(f"emit linear --weights {kind} --no-shim -o .")
+    module = load_module(job.target.path.absolute())
     eye, narrow = torch.eye(256, dtype=torch.bfloat16), as_arguments(tensors)
     assert torch.equal(
         module._in_torch(eye, narrow["weight"], narrow["scale"]).T, tensors["weight"]

@@ -59,6 +59,8 @@ def test_each_tensor_of_a_backward_function(command, kind):
     inputs["grad"] = subject.by_torch(**inputs)
     backward = getattr(subject.module, f"{subject.op.name}_backward")
     for name, tensor in inputs.items():
+        if kind == "None" and name == subject.op.bias:  # It then gets no gradient.
+            continue
         assert_named(subject, backward, inputs | {name: NOT_TENSORS[kind](tensor)}, name)
 
 

@@ -52,7 +52,11 @@ def _fast_tanh(x):
 
 
 def source(epilogue: Epilogue) -> str:
-    return source_of(epilogue) + KERNEL.render(e=epilogue, size=SIZE)
+    return (
+        "import triton.language as tl\n"
+        + source_of(epilogue)
+        + KERNEL.render(e=epilogue, size=SIZE)
+    )
 
 
 class Case:

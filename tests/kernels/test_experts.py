@@ -127,7 +127,7 @@ def test_flops_are_counted_as_torch_counts_them(frozen):
     "name, change, message",
     [
         ("input", lambda x: x[None], r"must be \(T, H\), \(G, H, I\) and \(T, top\), got \(1, 6"),
-        ("input", lambda x: x.half(), "input must be .*--dtype fp16"),
+        ("input", lambda x: x.half(), "input must be .*--dtype any"),
         ("gate_up_weight", lambda x: x[:, 1:], r"gate_up_weight must be \(2, 16, 16\)"),
         ("down_weight", lambda x: x.mT, r"down_weight must be \(2, 16, 16\), got \(2, 8, 16\)"),
         ("down_weight", lambda x: x.float(), "down_weight must be torch.bfloat16"),

@@ -9,6 +9,7 @@ from catalogue import (
     BADDBMM,
     BMM,
     CAPPED,
+    COLUMN,
     LINEAR,
     LINEAR_GELU,
     MM,
@@ -156,3 +157,24 @@ def test_backward_function_refuses_a_gradient_of_another_shape(command):
     with launches(subject.module) as launched, pytest.raises(RuntimeError, match="grad"):
         backward(randn(M + 1, N), **subject.inputs())
     assert not launched
+
+
+@pytest.mark.parametrize(
+    ("command", "shape"), [(ROW, (24, 1)), (COLUMN, (40,)), (COLUMN, (1,)), (BADDBMM, (24, 40))]
+)
+def test_a_backward_function_needs_only_the_shape_of_the_bias(command, shape):
+    subject = Subject(command)
+    batch = (2,) if subject.op.batched else ()
+    # Whole numbers sum alike in any order.
+    bias, grad = randn(*shape), randn(*batch, 24, 40).round()
+    a, b = randn(*batch, 24, 32), randn(*batch, 32, 40)
+    backward = getattr(subject.module, f"{subject.op.name}_backward")
+    expected = backward(grad, bias, a, b, beta=0.5)
+    assert torch.equal(expected[0], (0.5 * grad.float().sum_to_size(shape)).bfloat16())
+    for given in (bias.shape, list(shape)):
+        torch.testing.assert_close(backward(grad, given, a, b, beta=0.5), expected, rtol=0, atol=0)
+    d_bias, *others = backward(grad, None, a, b)
+    assert d_bias is None
+    torch.testing.assert_close(others, list(expected[1:]), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match=r"input must broadcast to .*got \(7,\)"):
+        backward(grad, (7,), a, b)

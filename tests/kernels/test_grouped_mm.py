@@ -138,7 +138,7 @@ def test_a_second_derivative():
     [
         ("mat_a", lambda x: x[None], r"must be \(T, K\) and \(G, K, N\), or"),
         ("mat_a", lambda x: x[:, 1:], r"got \(16, 23\) and \(2, 24, 40\)"),
-        ("mat_a", lambda x: x.half(), "mat_a must be .*--dtype fp16"),
+        ("mat_a", lambda x: x.half(), "mat_a must be .*--dtype any"),
         ("mat_b", lambda x: x.float(), "mat_b must be torch.bfloat16"),
         ("offs", lambda x: x.long(), "offs must be torch.int32"),
         ("offs", lambda x: x[1:], r"offs must be \(G,\)"),

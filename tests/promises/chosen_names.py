@@ -2,7 +2,6 @@
 
 import itertools
 import shlex
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +9,6 @@ from as_a_user import DEVICE, kgen, load
 
 M, N, K = 3, 5, 4
 INPUT_SHAPES = {"row": (M, 1), "column": (N,), "full": (M, N), "scalar": None}
-MOST_INPUTS = 8
 
 # Each op's flags, the shapes of its arguments, and its meaning.
 OPS = {
@@ -36,11 +34,6 @@ def fault_of_inputs(op, names, folder):
     return _fault(op, "my_fused_op", dict(zip(names, itertools.cycle(INPUT_SHAPES))), folder)
 
 
-def in_batches(names):
-    """As many as one expression takes."""
-    return [names[i : i + MOST_INPUTS] for i in range(0, len(names), MOST_INPUTS)]
-
-
 def _fault(op, name, forms, folder):
     flags, shapes, meaning = OPS[op]
     words = ["emit", op, *shlex.split(flags), "--name", name, "-o", folder]
@@ -48,9 +41,7 @@ def _fault(op, name, forms, folder):
         terms = [f"x * {input} * {i}" for i, input in enumerate(forms, 2)]
         words += ["--epilogue", " + ".join(terms)]
         words += [f"--input={input}:{form}" for input, form in forms.items()]
-    # black takes most of an emit's time, and changes nothing that a module does.
-    with mock.patch("black.format_str", lambda text, **options: text):
-        result = kgen(*words)
+    result = kgen(*words)
     if result.exit_code:
         return result.output
 

@@ -9,16 +9,15 @@ File            You write                          This script writes
 modules.json    commands, and lines of tuning
 adopted.json    configs, flags and tuning
 files.tar.xz                                       those modules, and the adopted folders
-states.pt                                          each narrow layer's state and its results
+states.pt                                          each quantised layer's state and its results
 interface.json                                     kgen's flags, and the files' signatures
 calls.tsv       a module, a GPU and a call         the tuning that serves each product
 commands.tsv    a command line                     its exit code and its new files
 shims.tsv       a module, and a use of its shim    the outcome
-names.json      words                              those that an op refuses or gets wrong
 
 The lines of tuning are not timed. Each has a tile that no planner would pick, with 2 or 16 warps,
 so that a miss is seen. They go into a header, and the release's `kgen update` writes the files.
-In modules.json, `saved` names what a user's repo then did to them, `layers` lists the narrow
+In modules.json, `saved` names what a user's repo then did to them, `layers` lists the quantised
 layers to store, and `slow` marks their tests. In adopted.json, `swaps` and `fuses` are parts of the
 report of `swap`, and `shim` names a module whose shim is given the folder's cases.csv.
 `quantises` marks a folder whose model's state dict must load.
@@ -35,10 +34,9 @@ import black
 import conftest  # noqa: F401  It sets up Triton's interpreter.
 import torch
 from as_a_user import adopt, kgen, load, outcome_of_command, outcomes_of_shims, shim_of
-from chosen_names import OPS, fault_of_inputs, fault_of_name, in_batches
-from narrow_states import make_layer, results_of
 from public_interface import flags_of_commands, signatures_of
-from release_records import Stored, adopted_folders, read_json, read_table, stored_modules
+from quantised_states import make_layer, results_of
+from release_records import Stored, adopted_folders, read_table, stored_modules
 from tuned_calls import served
 
 SAVED = {
@@ -109,27 +107,6 @@ def fill_last_column(path, outcomes_of):
     path.write_text("\n".join([heading, *lines]) + "\n", "utf-8")
 
 
-def record_names(path, new_folder):
-    words = read_json(path)["words"]
-    names = {op: [x for x in words.split() if fault_of_name(op, x, new_folder())] for op in OPS}
-    inputs = {
-        op: [
-            word
-            for batch in in_batches(words.split())
-            if fault_of_inputs(op, batch, new_folder())
-            for word in batch
-            if fault_of_inputs(op, [word], new_folder())
-        ]
-        for op in OPS
-        if op != "swiglu"
-    }
-    unusable = {
-        flag: {op: " ".join(found) for op, found in by_op.items()}
-        for flag, by_op in (("--name", names), ("--input", inputs))
-    }
-    write_json(path, {"words": words, "unusable": unusable})
-
-
 def record(release, scratch):
     def new_folder():
         return Path(tempfile.mkdtemp(dir=scratch))
@@ -158,7 +135,6 @@ def record(release, scratch):
         release / "shims.tsv",
         lambda rows: outcomes_of_shims([(paths[name], use) for name, use in rows], new_folder()),
     )
-    record_names(release / "names.json", new_folder)
 
 
 if __name__ == "__main__":

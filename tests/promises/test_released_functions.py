@@ -22,12 +22,17 @@ def whole_numbers(*shape):
     return torch.randint(-2, 3, shape, device=DEVICE).bfloat16()
 
 
+def named(parameters):
+    """No call can name a `**flags`. What a shim takes that way is in shims.tsv."""
+    return [x for x in parameters if x.kind is not x.VAR_KEYWORD]
+
+
 def assert_only_optional_arguments_were_gained(interface, path):
     callables = callables_of(path)
     for name, signature in interface.items():
         assert name in callables
-        old = parameters_in(signature)
-        new = inspect.signature(callables[name]).parameters.values()
+        old = named(parameters_in(signature))
+        new = named(inspect.signature(callables[name]).parameters.values())
         kept = {each.name for each in old}
         assert by_position(new)[: len(by_position(old))] == by_position(old), name
         assert sorted(described(x for x in new if x.name in kept)) == sorted(described(old)), name

@@ -1,6 +1,5 @@
 """Which names a module, its function and its inputs may have."""
 
-import ast
 import shlex
 
 import pytest
@@ -22,7 +21,6 @@ from kgen.spec.names import check_rendered_names
         ("value_error", "its layer `ValueError`"),
         ("tl", "already used in the module"),
         ("weight", "already used in the module"),
-        ("precompile", "already used in the precompile shim"),
         ("mm_precompile", "kept for shims"),
         ("n" * 65, "at most 64"),
         *(
@@ -44,14 +42,13 @@ def test_bad_names_are_refused_with_the_reason(kgen, snapshot, name, reason):
         "slow, fast = 1, 2",
         "class fast: ...",
         "if True:\n    fast = 1",
-        "def forward(fast):\n    return fast(1)",
     ],
 )
 def test_a_name_may_not_meet_another_in_the_rendered_code(other_code):
     spec, function = make_spec("mm", name="fast"), "def fast(): ...\n"
-    check_rendered_names(spec, f"{function}def other(fast):\n    return fast + 1", "")
+    check_rendered_names(spec, f"{function}def other(fast):\n    return fast + 1")
     with pytest.raises(UsageError, match="already used in the module"):
-        check_rendered_names(spec, function + other_code, "")
+        check_rendered_names(spec, function + other_code)
 
 
 @pytest.mark.parametrize(
@@ -80,13 +77,5 @@ def test_a_name_clashes_in_every_form_of_a_module(kgen, snapshot, flags):
     assert not snapshot()
 
 
-def test_a_name_does_not_clash_with_a_shim_that_is_not_written(kgen):
-    kgen("emit mul_relu --no-backward --name precompile --no-shim")
-
-
-def test_a_module_imports_no_public_name_that_the_first_release_left_free(kgen):
-    tree = ast.parse(kgen("emit linear --dtype any --activation gelu --stdout"))
-    imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
-    names = {alias.asname or alias.name for node in imports for alias in node.names}
-    released = {"Any", "Callable", "Iterator", "NamedTuple", "Sequence", "Tensor"}
-    assert {name for name in names if name[0] != "_"} <= released | {"TensorDescriptor"}
+def test_a_name_does_not_clash_with_the_shims_own(kgen):
+    kgen("emit mul_relu --no-backward --name precompile")

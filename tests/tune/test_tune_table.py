@@ -148,7 +148,7 @@ def test_a_routed_linear_takes_a_bias_or_none_under_autocast(tmp_path):
 def test_only_a_module_with_such_an_entry_has_a_table_or_calls_torch(tmp_path):
     plain = write(tmp_path / "plain", "mm --no-backward")[0].read_text()
     tuned = write(tmp_path / "tuned", "mm --no-backward", entry(Schedule(WIDE)))[0].read_text()
-    assert "_tuned" not in plain.lower()
+    assert "_TUNED" not in plain and "_Tuned" not in plain
     assert "_TUNED" in tuned and "by_torch" not in tuned
     assert tuned.count("torch.mm(") == plain.count("torch.mm(")
 

@@ -84,8 +84,3 @@ def _origin_along_k(table, tile, M, N, BM, BN):
     m, n = _tile_origin(tile % each, M, N, BM, BN)
     group, end, start = _read_entry(table, entry)
     return group, end, start, m, n
-
-
-@triton.jit
-def _put_in_group(block, m, n, matrix, end):
-    _store(_ending_at(matrix, end), m, n, block)

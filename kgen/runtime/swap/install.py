@@ -2,7 +2,7 @@
 
 The module gets a subclass of its own class, so all that it holds stays. A forward on
 the instance would keep the module alive in a cycle, and transformers removes those.
-Only a linear layer gets one, since tools such as quantize_dynamic go by its very type.
+Only a linear layer gets one, since tools such as quantize_dynamic go by its type.
 """
 
 import inspect

@@ -1,8 +1,8 @@
 """What a model does with its logits
 
 The probe runs the model's forward with a stand-in for its backbone, and follows the
-head's result. The loss can be fused if that is only scaled or capped, and then goes to
-`loss_function` and into the output.
+head's result. The loss can be fused if that is only scaled or capped, and then goes
+to `loss_function` and into the output.
 """
 
 import inspect
@@ -29,7 +29,7 @@ _EXPERT_COUNTS = (
 )
 
 
-class _Ending(NamedTuple):
+class _AfterHead(NamedTuple):
     """The logits are scale * x, or cap * tanh(scale * x), for the head's result x."""
 
     scale: float = 1.0
@@ -41,16 +41,16 @@ class _Ending(NamedTuple):
             return "capped_loss"
         return "loss" if self.scale == 1 else "scaled_loss"
 
-    def then(self, op: str, others: tuple) -> "_Ending":
+    def then(self, op: str, others: tuple) -> "_AfterHead":
         if op in _HARMLESS:
             return self
         if op == "tanh" and self.cap is None:
-            return _Ending(self.scale, 1.0)
+            return _AfterHead(self.scale, 1.0)
         if op not in _SCALINGS or [type(x) for x in others] not in ([int], [float]):
             raise _Unfit(f"the logits also go to {op}")
         if self.cap is None:
-            return _Ending(_SCALINGS[op](self.scale, others[0]))
-        return _Ending(self.scale, _SCALINGS[op](self.cap, others[0]))
+            return _AfterHead(_SCALINGS[op](self.scale, others[0]))
+        return _AfterHead(self.scale, _SCALINGS[op](self.cap, others[0]))
 
 
 class _BackboneOutput(tuple):
@@ -79,8 +79,8 @@ class _LogitsProbe(_Probe):
         self.output = _backbone_output(model.config.get_text_config(decoder=True))
         self.vocabulary = vocabulary
         self.hidden: Any = None
-        self.logits: dict[Tensor, _Ending] = {}
-        self.endings: list[_Ending] = []  # Of those that reach the loss.
+        self.logits: dict[Tensor, _AfterHead] = {}
+        self.endings: list[_AfterHead] = []  # Of those that reach the loss.
 
     def call(self, child: _Record, args: tuple, kwargs: dict) -> Any:
         if _is_model(child.target):
@@ -97,7 +97,7 @@ class _LogitsProbe(_Probe):
         if self.logits:
             raise _Unfit("its head is called twice")
         logits = torch.empty(2, 0, self.vocabulary, device="meta")
-        self.hidden, self.logits[logits] = hidden, _Ending()
+        self.hidden, self.logits[logits] = hidden, _AfterHead()
         return logits
 
     def loss(self, logits: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -149,7 +149,7 @@ def _expect_stock_forward(model: Any) -> None:
 class _Finding(NamedTuple):
     """What a probe found: an ending, or why the logits are needed."""
 
-    ending: _Ending | None
+    ending: _AfterHead | None
     reason: str | None
     reads: _Reads
 

@@ -1,7 +1,8 @@
 """A subclass that passes for its base
 
-No name finds it, so a pickle cannot hold it, but a copy keeps it. `__deepcopy__` would
-not do for that: peft's wrapper hands the name on, and would copy the inner model alone.
+No name finds it, so a pickle cannot hold it, but a copy keeps it. `__deepcopy__`
+would not do for that: peft's wrapper hands the name on, and would copy only the inner
+model.
 """
 
 import functools

@@ -64,6 +64,11 @@ def _expect_shape(label: str, x: Tensor, shape: Sequence[int]) -> None:
         raise RuntimeError(f"{label} must be {tuple(shape)}, got {tuple(x.shape)}")
 
 
+def _is_shape(x: Any) -> bool:
+    sizes = int, torch.SymInt
+    return isinstance(x, tuple | list) and all(isinstance(size, sizes) for size in x)
+
+
 def _linear_shape(function: str, input: Tensor, name: str, weight: Tensor) -> tuple:
     """The shape of input @ weight.T, where `name` is the weight's."""
     if weight.dim() != 2 or input.shape[-1:] != weight.shape[1:]:

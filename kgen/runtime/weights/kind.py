@@ -62,8 +62,8 @@ def _quantized(
         raise ValueError(f"quantize: weight must be {wanted}; got {got}")
     n, k = weight.shape
     if group_size not in (None, *weights.groups) or k % (group_size or 1):
-        sizes = " or ".join(map(str, weights.groups))
-        wanted = f"None, or {sizes} if it divides {k=}"
+        sizes = ", ".join(map(str, weights.groups))
+        wanted = f"None, or one of {sizes} if it divides {k=}"
         raise ValueError(f"quantize: group_size must be {wanted}; got {group_size!r}")
     values = weight.detach().float().contiguous().unflatten(1, (-1, group_size or k))
     scale = (values.abs().amax(2) / weights.largest).to(scale_dtype)

@@ -1,8 +1,8 @@
 """The site of a head and its loss
 
 The model's own forward runs, on a view of the model. There the head gives a real
-tensor with no rows, and `loss_function` computes the fused loss from the head's input.
-Everything else, such as a router's loss and the output, is the model's own work.
+tensor with no rows, and `loss_function` computes the fused loss from the head's
+input. Everything else, such as a router's loss and the output, is the model's own.
 """
 
 from collections.abc import Callable
@@ -34,8 +34,8 @@ from kgen.runtime.swap.layers import (
     _weight,
 )
 from kgen.runtime.swap.logits import (
+    _AfterHead,
     _argument_names,
-    _Ending,
     _expect_stock_forward,
     _Finding,
     _probe_logits,
@@ -217,7 +217,7 @@ class _LossCall:
 
     def __init__(self, owner: _Owner, model: Any, head: tuple, ending: Any) -> None:
         self.owner, self.model = owner, model
-        self.ending: _Ending = ending
+        self.ending: _AfterHead = ending
         self.real_head = _descendant(model, head)
         self.layer = _active_copy(self.real_head)
         self.vocabulary = _sizes(self.layer)[0]
