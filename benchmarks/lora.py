@@ -11,7 +11,7 @@ from kgen.cases.jobs import Job
 from kgen.measure.accuracy import check
 from kgen.measure.contenders import contender, load_module, step
 from kgen.measure.inputs import RANK, Tensors, make_grad, make_inputs
-from kgen.measure.narrow import as_arguments
+from kgen.measure.quantised import as_arguments
 from kgen.measure.reference import Function
 from kgen.measure.results import Timing
 from kgen.measure.timing import time_pair
@@ -20,7 +20,7 @@ SCALING = 2
 
 
 def against_peft(job: Job, dropout: float) -> Iterator[Timing]:
-    """peft gets the wide weight, even where the module reads a narrow one."""
+    """peft gets the wide weight, even where the module reads a quantised one."""
     tensors, grad = make_inputs(job), make_grad(job)
     check(job, partial(step, contender(job, job.target)), tensors, grad)
     tensors |= {name: tensors[name].float() for name in ("lora_a", "lora_b")}

@@ -19,7 +19,7 @@ FORMATS = [("fp8", None), ("int8", None), ("int4", 32), ("int4", 64)]
 
 
 def quantized(model: Any, layer: Any, group: int | None) -> Any:
-    """A copy, in which every linear layer but the head is narrow."""
+    """A copy, in which every linear layer but the head is quantised."""
     model, options = copy.deepcopy(model), {"group_size": group} if group else {}
     for name, module in [*model.model.named_modules()]:
         if isinstance(module, torch.nn.Linear):

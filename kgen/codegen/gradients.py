@@ -213,7 +213,8 @@ class Gradients:
             for each in self.forward.operands
             if each.saved_for is not None
         ]
-        return operands + self.read
+        asked = [each.name for each in self.forward.ending.parameters if each.saved]
+        return operands + [Saved(name, name, []) for name in asked] + self.read
 
     @property
     def facts(self) -> dict[str, str]:

@@ -17,6 +17,7 @@ class Parameter(NamedTuple):
     kind: Literal["read", "write", "number", "constant", "given", "size"]
     form: str = "full"  # Of a matrix: also "row" or "column", or "any" for a bias.
     label: str = ""  # The public function's name for it.
+    saved: bool = False  # Of a matrix that is read: whether `_differentiate` gets it too.
     value: str = ""  # Of a constant: the expression that `_plan` gives it.
 
 

@@ -1,5 +1,6 @@
 """A module's public function, as templates/public.py.jinja prints it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -64,6 +65,10 @@ class Public:
         shapes = interface.shapes(self.spec)
         width = max(12, *map(len, shapes))
         return [f"{name:{width}} {shape}" for name, shape in shapes.items()]
+
+    def or_first(self, optional: Iterable[str]) -> list[str]:
+        """For a test of tensors: each of these, or the first operand in place of None."""
+        return [f"{self.spec.op.operands[0]} if {name} is None else {name}" for name in optional]
 
     def advice(self, what: str, **changes: Any) -> str:
         """What to tell a caller whom a module with these changes would serve."""

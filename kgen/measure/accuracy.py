@@ -15,7 +15,7 @@ from kgen.cases.jobs import Job
 from kgen.measure.contenders import RESULT, step
 from kgen.measure.inputs import Tensors, operands, result_axes, shape_of
 from kgen.measure.loss import exact_loss
-from kgen.measure.narrow import only_wide
+from kgen.measure.quantised import only_wide
 from kgen.measure.reference import reference
 from kgen.measure.switches import near_switch
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kgen.cases.jobs import Job, Target
 from kgen.measure.inputs import Tensors, scalars
-from kgen.measure.narrow import as_arguments, frozen
+from kgen.measure.quantised import as_arguments, frozen
 from kgen.measure.reference import Function, baseline
 
 RESULT = "the result"  # No argument can have this name.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kgen.cases.jobs import Job
 from kgen.measure.groups import draw_choices, draw_offsets
-from kgen.measure.narrow import narrowed
+from kgen.measure.quantised import quantised
 from kgen.spec.ops import INDICES
 from kgen.spec.variant import DTYPES
 
@@ -102,7 +102,7 @@ def make_inputs(job: Job, seed: int | None = 0) -> Tensors:
     tensors = {each.name: _make(job, each, seed) for each in operands(job)}
     if job.spec.weights:
         generator = torch.Generator(tensors["weight"].device).manual_seed(seed or 0)
-        tensors |= narrowed(job.spec.weights, tensors["weight"], generator)
+        tensors |= quantised(job.spec.weights, tensors["weight"], generator)
     return tensors
 
 

@@ -11,7 +11,7 @@ from kgen.cases.jobs import Job
 from kgen.codegen.render import render_meaning
 from kgen.measure import groups
 from kgen.measure.inputs import Tensors, scalars
-from kgen.measure.narrow import only_wide
+from kgen.measure.quantised import only_wide
 from kgen.spec.variant import Spec
 
 Function = Callable[[Tensors], Tensor]

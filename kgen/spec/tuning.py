@@ -12,7 +12,7 @@ from kgen.spec.weights import WEIGHTS
 MAX_SIZE = 2**31
 BACKENDS = ("triton", "aten")
 MATHS = ("half", "tf32", "planes", "ieee", *WEIGHTS)
-NARROW_STEP = 128  # The largest group of scales, which a step of K must hold whole.
+QUANTISED_STEP = 128  # The largest group of scales, which a step of K must hold whole.
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 # One side of a tile is cut into equal blocks, and the other into one or two.
 TILE_HEIGHTS = tuple(sorted(parts * rows for parts in (1, 3, 5, 7) for rows in BLOCK_SIZES))
@@ -86,7 +86,7 @@ class Tile:
                 self.is_one_block
                 and self.transposed
                 and not self.persistent
-                and self.k >= NARROW_STEP
+                and self.k >= QUANTISED_STEP
             )
         plain = self.is_one_block and not (self.persistent or self.transposed)
         return math != "planes" or (plain and self.k == 32)

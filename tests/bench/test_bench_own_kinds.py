@@ -12,7 +12,7 @@ from kgen.measure import loss
 from kgen.measure.accuracy import WrongResult, check
 from kgen.measure.contenders import RESULT, contender, load_module, step
 from kgen.measure.inputs import flops, input_bytes, make_grad, make_inputs
-from kgen.measure.narrow import as_arguments
+from kgen.measure.quantised import as_arguments
 from kgen.measure.reference import reference
 
 CASES = [
@@ -84,7 +84,7 @@ def test_the_command_gives_each_case_to_the_module_that_fits_it(kgen, fake_gpu):
 
 
 @pytest.mark.parametrize("kind, bits", [("fp8", 8), ("int8", 8), ("int4", 4)])
-def test_torch_is_timed_on_exactly_what_a_narrow_weight_means(job_of, kgen, kind, bits):
+def test_torch_is_timed_on_exactly_what_a_quantised_weight_means(job_of, kgen, kind, bits):
     job = job_of(f"linear --weights {kind}", "4,24,256", backward=True)
     tensors = make_inputs(job)
     kgen(f"emit linear --weights {kind} --no-shim -o .")
@@ -109,7 +109,7 @@ def test_a_fault_in_any_gradient_under_an_adapter_fails(job_of, name):
 
 
 @pytest.mark.parametrize("layout", ["NT", "NN"])
-def test_a_narrow_weight_has_the_layout_of_torchs_copy(job_of, layout):
+def test_a_quantised_weight_has_the_layout_of_torchs_copy(job_of, layout):
     job = job_of("linear --weights int4", "4,24,256")
     tensors = make_inputs(replace(job, case=replace(job.case, layout=layout)))
     for each in (tensors, as_arguments(tensors)):

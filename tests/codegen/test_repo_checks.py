@@ -37,7 +37,7 @@ LAYERS = [
     "linear --lora --weights fp8 --dtype any --activation silu --cpu torch",
     "linear --weights fp8 --dtype any --activation gelu --cpu torch",
     "linear --weights int8 --dtype fp32 --no-backward",
-    "linear --weights int4 --dtype fp16 --name a_narrow_layer_with_a_name_that_breaks_lines "
+    "linear --weights int4 --dtype fp16 --name a_quantised_layer_with_a_name_that_breaks_lines "
     "--epilogue 'x * y + s' --input y:full --input s:scalar",
 ]
 CHECKS = [

@@ -14,8 +14,8 @@ import adapters
 import groups
 import interpreter_patch
 import losses
-import narrow
 import pytest
+import quantised_weights
 import torch
 import torch.distributed as dist
 from catalogue import BADDBMM, CAPPED, FP32, GATE
@@ -37,7 +37,7 @@ GROUPS = {
     "pointwise": [GATE, "mul_relu --dtype fp32"],
 }
 OWN_KINDS = {"loss": losses.LOSS, "groups": "grouped_mm", "experts": "experts"}
-OWN_KINDS |= {"adapter": adapters.LORA, "narrow": "linear --weights int8"}
+OWN_KINDS |= {"adapter": adapters.LORA, "quantised": "linear --weights int8"}
 
 
 def fp32(*shape):
@@ -222,11 +222,11 @@ def own_calls(group):
     if group == "adapter":
         calls = [adapters.lora_inputs(6, 9, 11, 3, dropout=each) for each in (False, True)]
         return adapters.assert_right, [(inputs, {}) for inputs in calls]
-    if group == "narrow":
-        weight, scale, exact = narrow.narrow_weight("int8", 128, 9, 256)
+    if group == "quantised":
+        weight, scale, exact = quantised_weights.quantised_weight("int8", 128, 9, 256)
 
         def check(function, inputs):
-            narrow.assert_right(
+            quantised_weights.assert_right(
                 function, *map(inputs.get, names), exact, inputs["bias"], train=True
             )
 

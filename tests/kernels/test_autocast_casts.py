@@ -64,7 +64,7 @@ def test_gradient_of_an_fp32_accumulator_is_not_rounded():
 
 
 @contextmanager
-def narrow_weights_kept():
+def quantised_weights_kept():
     """Yields the storages that were saved for backward, and have a bf16 weight's size."""
     storages = {}
 
@@ -88,7 +88,7 @@ def fp32_inputs(subject):
 def test_weight_is_kept_once_in_a_region(command):
     subject = Subject(command)
     inputs = fp32_inputs(subject)
-    with launches(subject.module, run=False), narrow_weights_kept() as kept, autocast():
+    with launches(subject.module, run=False), quantised_weights_kept() as kept, autocast():
         for _ in range(10):
             subject(**inputs)
     assert len(kept) == len(subject.op.operands) - 1
@@ -101,7 +101,7 @@ def test_layer_called_ten_times_keeps_one_weight_and_gets_every_gradient():
     inputs = randn(10, 2, ROWS // 2, K, dtype=torch.float32).sign().requires_grad_()
     found = []
     for each in layer, torchs:
-        with narrow_weights_kept() as kept, autocast():
+        with quantised_weights_kept() as kept, autocast():
             total = sum(each(input).sum() for input in inputs)
         assert len(kept) == 1
         found.append(torch.autograd.grad(total, [*each.parameters()]))
@@ -111,7 +111,7 @@ def test_layer_called_ten_times_keeps_one_weight_and_gets_every_gradient():
 def test_cast_weight_is_freed_with_its_region_and_graph():
     subject = Subject(LINEAR)
     inputs = fp32_inputs(subject)
-    with narrow_weights_kept() as kept, autocast():
+    with quantised_weights_kept() as kept, autocast():
         subject(**inputs)
     memory = weakref.ref(kept.popitem()[1])
     gc.collect()  # The interpreter leaves cycles.

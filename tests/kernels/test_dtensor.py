@@ -38,6 +38,6 @@ def test_functions_in_every_placement(tmp_path, group, first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", ["loss", "groups", "experts", "adapter", "narrow"])
+@pytest.mark.parametrize("group", ["loss", "groups", "experts", "adapter", "quantised"])
 def test_ops_that_gather_their_arguments(tmp_path, group):
     assert_both_ranks_pass(tmp_path, group, "dtensor")

@@ -68,7 +68,7 @@ def swiglu(module):
     module.swiglu(new(S, S), new(S, S), new(S, S))
 
 
-def narrow(module):
+def quantised(module):
     adapter = [new(RANK, S), new(S, RANK)] if "lora" in module.__all__[1] else []
     function = getattr(module, module.__all__[-2])
     function(new(256, S), *module.quantize(new(S, S)), *adapter)
@@ -134,12 +134,12 @@ CASES = {
         f"linear {CAPPED.format(' + skip')} --input skip:full", capped, may_spill=True
     ),
     "swiglu": Case("swiglu", swiglu),
-    "fp8": Case("linear --weights fp8", narrow, slices=True),
-    "int8": Case("linear --weights int8", narrow, slices=True),
-    "int4": Case("linear --weights int4", narrow, slices=True),
+    "fp8": Case("linear --weights fp8", quantised, slices=True),
+    "int8": Case("linear --weights int8", quantised, slices=True),
+    "int4": Case("linear --weights int4", quantised, slices=True),
     "lora": Case("linear --lora", lora, slices=True),
     "lora in fp32": Case("linear --lora --dtype fp32", lora_in_float32, may_spill=True),
-    "int4 with lora": Case("linear --weights int4 --lora", narrow),
+    "int4 with lora": Case("linear --weights int4 --lora", quantised),
     "loss": Case("linear_cross_entropy", loss, slices=True, may_spill=True),
     "loss in inference": Case(
         "linear_cross_entropy",

@@ -96,7 +96,7 @@ def test_the_loss_groups_and_adapters_fit_and_use_tensor_cores(apart, cache, nam
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize("kind", ["fp8", "int8", "int4"])
-def test_every_tile_of_a_narrow_weight_fits_and_uses_tensor_cores(apart, cache, kind, arch):
+def test_every_tile_of_a_quantised_weight_fits_and_uses_tensor_cores(apart, cache, kind, arch):
     gpu, _, instruction = TARGETS[arch]
     tiles = apart(compile_every_quantised_tile, kind, gpu)
     kernels = products(cache, arch)

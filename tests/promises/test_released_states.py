@@ -1,8 +1,8 @@
-"""The state dict of a release's narrow layer loads into the updated layer, and means the same."""
+"""The state dict of a release's quantised layer loads into the updated layer, and means the same."""
 
 import torch
 from as_a_user import DEVICE, load
-from narrow_states import IN_FEATURES, OUT_FEATURES, results_of
+from quantised_states import IN_FEATURES, OUT_FEATURES, results_of
 from release_records import for_each_stored
 
 ONE_ROUNDING = 2**-7  # A weight times its scale may or may not be rounded to bf16.

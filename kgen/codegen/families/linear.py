@@ -26,7 +26,8 @@ def describe(spec: Spec) -> Linear:
         Operand("a", "input", "*K", saved_for=("b",)),
         Operand("b", "weight", "NK", saved_for=("a",)),
     ]
-    return _linear(spec, operands, _weight_loop(spec), endings.bias(spec), result_axes="*N")
+    ending = endings.bias(spec)
+    return _linear(spec, operands, _weight_loop(spec), ending, result_axes="*N")
 
 
 def describe_quantised(spec: Spec) -> Linear:

@@ -57,9 +57,8 @@ class _ExpertGradients:
         plan = _Plan(self.layer.module, a.device)
         own: dict[str, Any] = {"sources": sources, "slots": slots, "weights": weights}
         own |= {"d_weights": None, "FAST": _may_approximate(plan, a.dtype)}
-        if (
-            needs_weights
-        ):  # The narrowest tile has 32 columns. A row with no expert is 0.
+        if needs_weights:
+            # The narrowest tile has 32 columns. A row with no expert stays 0.
             shape = triton.cdiv(b.shape[2], 32), len(slots)
             own["d_weights"] = _allocate_zeros(plan, "d_weights", shape).T
         if sources is not None:  # TMA cannot gather.

@@ -173,9 +173,9 @@ def _quantise_model(
             _skip(report, name, f"not quantised: {reason}")
         else:
             layers.append(layer)
-    narrow = report._swap.kernels[wanted.kind]
-    _quantise(layers, wanted, narrow)
-    _accept_quantised_state(model, wanted.kind, narrow)
+    generated = report._swap.kernels[wanted.kind]
+    _quantise(layers, wanted, generated)
+    _accept_quantised_state(model, wanted.kind, generated)
     _save_as_compressed(model)
 
 

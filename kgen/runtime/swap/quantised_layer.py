@@ -31,12 +31,12 @@ _SAVED_WIDE = (
 )
 
 
-def _narrowed(narrow: Any, weight: Tensor, options: dict) -> Any:
-    """A generated layer of the class `narrow`, for a weight of (N, K)."""
+def _quantised_layer(generated: Any, weight: Tensor, options: dict) -> Any:
+    """A layer of the class `generated`, for a weight of (N, K)."""
     n, k = weight.shape
     plain: Any = nn.Linear(k, n, bias=False, device="meta")
     plain._parameters["weight"] = weight.detach()
-    return narrow.from_linear(plain, **options)
+    return generated.from_linear(plain, **options)
 
 
 def _is_saved_raw() -> bool:
@@ -57,7 +57,7 @@ class _QuantisedLayer(nn.Module):
 
     kind: str  # fp8, int8 or int4.
     source: Any  # The generated module.
-    narrow: Any  # Its layer's class.
+    generated: Any  # Its layer's class.
     bias: Any
 
     def example(self) -> Any:
@@ -135,7 +135,7 @@ class _QuantisedLayer(nn.Module):
         size = None if groups == 1 else _sizes(self)[1] // groups
         options = {} if self.kind == "fp8" else {"group_size": size}
         wide = wide if isinstance(self, nn.Linear) else wide.T
-        return _narrowed(self.narrow, wide, options)._buffers
+        return _quantised_layer(self.generated, wide, options)._buffers
 
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         self.stored()
@@ -176,27 +176,27 @@ def _add_example(layer: Any, dtype: torch.dtype) -> None:
 
 
 @functools.cache
-def _quantised_class(kind: str, narrow: Any, wide: Any) -> type:
+def _quantised_class(kind: str, generated: Any, wide: Any) -> type:
     members = {
         "kind": kind,
-        "source": sys.modules[narrow.__module__],
-        "narrow": narrow,
-        "_unpickled_by": (_empty_layer, kind, narrow, wide),
-        "__module__": narrow.__module__,
+        "source": sys.modules[generated.__module__],
+        "generated": generated,
+        "_unpickled_by": (_empty_layer, kind, generated, wide),
+        "__module__": generated.__module__,
     }
-    return type(narrow.__name__, (_QuantisedLayer, narrow, wide), members)
+    return type(generated.__name__, (_QuantisedLayer, generated, wide), members)
 
 
-def _empty_layer(kind: str, narrow: Any, wide: Any) -> Any:
-    return object.__new__(_quantised_class(kind, narrow, wide))
+def _empty_layer(kind: str, generated: Any, wide: Any) -> Any:
+    return object.__new__(_quantised_class(kind, generated, wide))
 
 
-def _make_quantised(layer: Any, kind: str, narrow: Any) -> None:
-    """Gives a linear layer the buffers of `narrow`, a generated one, for its weight."""
+def _make_quantised(layer: Any, kind: str, generated: Any) -> None:
+    """Gives a linear layer the buffers of `generated`, a quantised one, for its weight."""
     _restore_forward(layer)
     dtype, device = layer.weight.dtype, layer.weight.device
     del layer.weight  # Which makes room on its device.
-    layer._buffers.update(narrow.to(device)._buffers)
+    layer._buffers.update(generated.to(device)._buffers)
     layer.out_features, layer.in_features = _sizes(layer)
-    layer.__class__ = _quantised_class(kind, narrow.__class__, layer.__class__)
+    layer.__class__ = _quantised_class(kind, generated.__class__, layer.__class__)
     _add_example(layer, dtype)

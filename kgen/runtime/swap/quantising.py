@@ -23,7 +23,7 @@ from kgen.runtime.swap.layers import (
     _watcher,
     _weight,
 )
-from kgen.runtime.swap.quantised_layer import _make_quantised, _narrowed
+from kgen.runtime.swap.quantised_layer import _make_quantised, _quantised_layer
 
 
 class _Quantising(NamedTuple):
@@ -167,30 +167,30 @@ def _find_quantisable(
         yield name, layer, reason or _reason_of_layer(layer, wanted.kind, dtypes)
 
 
-def _quantise(layers: list[Any], wanted: _Quantising, narrow: Any) -> None:
+def _quantise(layers: list[Any], wanted: _Quantising, generated: Any) -> None:
     """All or none. The results wait in the host's memory, since a GPU may be full."""
     results = []
     for layer in layers:
         options = wanted.options(_sizes(layer)[1])
-        result = _narrowed(narrow, _weight(layer), options)
+        result = _quantised_layer(generated, _weight(layer), options)
         results.append(result if layer.weight.is_meta else result.cpu())
     for layer in layers:
         _make_quantised(layer, wanted.kind, results.pop(0))
 
 
 def _follow_checkpoint(
-    kind: str, narrow: Any, parent: nn.Module, state: dict, prefix: str, *_: Any
+    kind: str, generated: Any, parent: nn.Module, state: dict, prefix: str, *_: Any
 ) -> None:
     """A layer that was left wide here may be quantised in the state dict that loads."""
     for name, layer in parent.named_children():
         is_wide = _is_linear(layer) and "weight" in layer._parameters
         if is_wide and f"{prefix}{name}.weight_scale" in state:
             n, k = _sizes(layer)
-            _make_quantised(layer, kind, narrow(k, n, device=_weight(layer).device))
+            _make_quantised(layer, kind, generated(k, n, device=_weight(layer).device))
 
 
-def _accept_quantised_state(model: nn.Module, kind: str, narrow: Any) -> None:
-    hook = functools.partial(_follow_checkpoint, kind, narrow)
+def _accept_quantised_state(model: nn.Module, kind: str, generated: Any) -> None:
+    hook = functools.partial(_follow_checkpoint, kind, generated)
     for _, parent in _outside_adapters(model):
         has_hook = parent.__dict__.get("_follows_checkpoint")
         if any(map(_is_linear, parent.children())) and not has_hook:

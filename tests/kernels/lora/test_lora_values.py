@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from adapters import LORA, SCALING, assert_right, by_torch, function_of, lora_inputs
-from narrow import FINEST, narrow_weight
 from paths import (
     QUANTISED_TILES,
     TILES,
@@ -16,6 +15,7 @@ from paths import (
     pinned,
     pretending,
 )
+from quantised_weights import FINEST, quantised_weight
 from support import DTYPES, ON_GPU, assert_within_bound, load, slow, tf32_allowed
 
 BF16, FP16, FP32 = DTYPES.values()
@@ -27,9 +27,9 @@ def assert_result_right(function, inputs, exact_weight=None):
     assert_right(function, inputs, frozen=list(inputs), exact_weight=exact_weight)
 
 
-def on_narrow(function, kind, inputs):
-    """The function on a narrow weight in place of the inputs' own, and that weight in float64."""
-    weight, scale, exact = narrow_weight(kind, FINEST[kind], *inputs["weight"].shape)
+def on_quantised(function, kind, inputs):
+    """The function on a quantised weight in place of the inputs' own, and that weight in float64."""
+    weight, scale, exact = quantised_weight(kind, FINEST[kind], *inputs["weight"].shape)
     inputs["weight"] = exact.to(inputs["input"].dtype)
     return lambda **given: function(**given | {"weight": weight, "scale": scale}), exact
 
@@ -115,10 +115,10 @@ def test_in_float16_a_value_of_lora_b_that_is_not_finite_spoils_only_its_column(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [in_registers, in_memory])
-def test_float16_on_a_narrow_weight_is_scaled_once(path):
+def test_float16_on_a_quantised_weight_is_scaled_once(path):
     command = "linear --weights int8 --lora --dtype any"
     inputs = lora_inputs(12, 72, 128, dtype=FP16)
-    function, exact = on_narrow(function_of(command), "int8", inputs)
+    function, exact = on_quantised(function_of(command), "int8", inputs)
     with path(load(command), first=False):
         assert_result_right(function, inputs, exact)
 
@@ -206,9 +206,9 @@ def test_an_epilogues_inputs_may_have_the_adapters_own_names():
     ids=["registers", "memory", "split"],
 )
 @pytest.mark.parametrize("kind", ["int4", *slow("int8", "fp8")])
-def test_a_narrow_weights_scale_never_touches_the_adapter(kind, path):
+def test_a_quantised_weights_scale_never_touches_the_adapter(kind, path):
     command, inputs = f"{LORA} --weights {kind}", lora_inputs(5, 72, 256, 12)
-    function, exact = on_narrow(function_of(command), kind, inputs)
+    function, exact = on_quantised(function_of(command), kind, inputs)
     with path(load(command), first=False):
         assert_right(function, inputs, ["weight"], exact_weight=exact)
 
@@ -216,20 +216,20 @@ def test_a_narrow_weights_scale_never_touches_the_adapter(kind, path):
 @pytest.mark.slow
 @pytest.mark.parametrize("number", range(QUANTISED_TILES))
 @pytest.mark.parametrize("kind", ["int4", "int8"])
-def test_every_tile_of_a_narrow_weight(kind, number):
+def test_every_tile_of_a_quantised_weight(kind, number):
     command = f"{LORA} --weights {kind}"
     inputs = lora_inputs(*((150, 400, 1024) if ON_GPU else (20, 72, 128)), rank=24)
-    function, exact = on_narrow(function_of(command), kind, inputs)
+    function, exact = on_quantised(function_of(command), kind, inputs)
     with in_registers(load(command), number, first=False):
         assert_result_right(function, inputs, exact)
 
 
 @pytest.mark.slow
 @DROPOUT
-def test_a_narrow_weight_that_is_widened_in_parts_under_an_activation(dropout):
+def test_a_quantised_weight_that_is_widened_in_parts_under_an_activation(dropout):
     command = f"{LORA} --weights int4 --activation silu"
     inputs = lora_inputs(6, 520, 128, 520, dropout=dropout)  # A rank that equals N.
-    function, exact = on_narrow(function_of(command), "int4", inputs)
+    function, exact = on_quantised(function_of(command), "int4", inputs)
     with in_memory(load(command), 256 * 128 * 2, first=False):
         assert_right(function, inputs, ["weight"], F.silu, exact)
 

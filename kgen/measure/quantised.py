@@ -1,4 +1,4 @@
-"""A narrow weight for bench, drawn so that torch's wide copy of it is exact."""
+"""A quantised weight for bench, drawn so that torch's wide copy of it is exact."""
 
 import torch
 from torch import Tensor
@@ -6,11 +6,11 @@ from torch import Tensor
 from kgen.spec.weights import Weights
 
 # Beside these, a job's "weight" is the wide copy. No argument can have such a name.
-PACKED, SCALE = "the narrow weight", "its scale"
+PACKED, SCALE = "the quantised weight", "its scale"
 _SPREADS = {"fp8": 100, "int8": 32, "int4": 2.5}  # As in a quantised normal weight.
 
 
-def narrowed(weights: Weights, wide: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
+def quantised(weights: Weights, wide: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
     """Overwrites `wide`. The scales are powers of two, and as many as `quantize` gives."""
     (n, k), spread = wide.shape, _SPREADS[weights.name]
     values = torch.empty(n, k, device=wide.device).normal_(std=spread, generator=generator)
@@ -42,5 +42,5 @@ def only_wide(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def frozen(tensors: dict[str, Tensor]) -> tuple[str, ...]:
-    """Neither a narrow weight nor one under an adapter is trained."""
+    """Neither a quantised weight nor one under an adapter is trained."""
     return ("weight", PACKED, SCALE) if PACKED in tensors or "lora_a" in tensors else ()

@@ -1,4 +1,4 @@
-"""Makes the narrow layers of modules.json, and shows what a layer computes."""
+"""Makes the quantised layers of modules.json, and shows what a layer computes."""
 
 import torch
 from as_a_user import DEVICE

@@ -1,4 +1,4 @@
-"""A narrow layer reads each kind of checkpoint as it is meant, and refuses every other."""
+"""A quantised layer reads each kind of checkpoint as it is meant, and refuses every other."""
 
 import copy
 from functools import partial
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from narrow import FINEST, FORMATS, assert_right, layer_of, module_of, narrow_weight
+from quantised_weights import FINEST, FORMATS, assert_right, layer_of, module_of, quantised_weight
 from support import DEVICE, randn, slow
 from torch import nn
 
@@ -20,7 +20,7 @@ def empty(kind, **options):
 
 def stored(kind, layout=None, dtype=BF16):
     """A checkpoint in the layer's own form, and the weight that it means."""
-    weight, scale, exact = narrow_weight(kind, layout or FINEST[kind], N, K, dtype)
+    weight, scale, exact = quantised_weight(kind, layout or FINEST[kind], N, K, dtype)
     found = {"weight_scale": scale, "bias": randn(N)}
     if kind == "int4":
         return found | {"weight_packed": weight, "weight_shape": torch.tensor([N, K])}, exact
@@ -194,7 +194,7 @@ def test_a_rotation_that_one_layer_holds_keeps_the_next_from_loading():
 @pytest.mark.parametrize("key", ["weight_scale", "weight_scale_inv"])
 @pytest.mark.parametrize("n, k, size", [(192, 192, 96), (288, 180, 96), (160, 160, 80)])
 def test_a_scale_that_fits_other_blocks_too_needs_the_config(n, k, size, key):
-    weight, scale, exact = narrow_weight("fp8", "block", n, k)
+    weight, scale, exact = quantised_weight("fp8", "block", n, k)
     make = partial(layer_of(module_of("fp8")), k, n, False, DEVICE)
     with pytest.raises(RuntimeError, match=f"fits blocks of {size} as well as of 128"):
         make().load_state_dict({"weight": weight, key: scale})

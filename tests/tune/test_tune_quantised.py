@@ -1,4 +1,4 @@
-"""`kgen tune` on a layer with a narrow weight or an adapter."""
+"""`kgen tune` on a layer with a quantised weight or an adapter."""
 
 from pathlib import Path
 
@@ -42,7 +42,7 @@ def test_the_real_candidates_are_right_and_so_is_the_gradients_product(kgen, clo
     assert output.count("3 candidates, 0 dropped") == output.count("planner stays") == 2
 
 
-def test_a_line_for_a_narrow_weight_fits_only_its_own_format():
+def test_a_line_for_a_quantised_weight_fits_only_its_own_format():
     entry = Entry.parse(LINE)
     assert str(entry) == LINE and entry.schedule.tile.transposed
     assert misfit(parse_command("linear --weights int4"), entry) is None

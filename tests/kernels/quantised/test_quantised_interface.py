@@ -1,9 +1,9 @@
-"""A narrow layer refuses bad calls and is at home in torch, and `quantize` rounds to nearest."""
+"""A quantised layer refuses bad calls and is at home in torch, and `quantize` rounds to nearest."""
 
 import pytest
 import torch
-from narrow import FINEST, FORMATS, function_of, module_of, narrow_weight
 from paths import launches
+from quantised_weights import FINEST, FORMATS, function_of, module_of, quantised_weight
 from support import DEVICE, DTYPES, assert_within_bound, randn, slow
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -14,7 +14,7 @@ ERRORS = {"fp8": 0.03, "int8": 0.01, "int4": 0.12}
 
 
 def arguments(kind="int4", n=40, k=256):
-    weight, scale, _ = narrow_weight(kind, FINEST[kind], n, k)
+    weight, scale, _ = quantised_weight(kind, FINEST[kind], n, k)
     return {"input": randn(6, k), "weight": weight, "scale": scale, "bias": randn(n)}
 
 
@@ -58,12 +58,12 @@ def test_a_bad_call_is_refused_before_any_launch(kind, name, change, error, mess
 
 
 def test_a_group_that_does_not_divide_k_is_refused():
-    weight, *_ = narrow_weight("int4", "row", 8, 192)
+    weight, *_ = quantised_weight("int4", "row", 8, 192)
     with pytest.raises(RuntimeError, match="scale must be"):
         function_of(module_of("int4"))(randn(1, 192), weight, randn(8, 2))
 
 
-def test_backward_keeps_the_weight_narrow():
+def test_backward_keeps_the_weight_quantised():
     given, kept = arguments(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         function_of(module_of("int4"))(**given | {"input": given["input"].requires_grad_()})
@@ -94,7 +94,7 @@ def test_it_compiles_whole_with_a_dynamic_number_of_rows(kind):
 
 @pytest.mark.slow
 def test_the_gradient_has_a_gradient():
-    weight, scale, exact = narrow_weight("int8", "row", 24, 32)
+    weight, scale, exact = quantised_weight("int8", "row", 24, 32)
     x, grad = randn(3, 32, requires_grad=True), randn(3, 24, requires_grad=True)
     result = function_of(module_of("int8"))(x, weight, scale)
     (d_x,) = torch.autograd.grad(result, x, grad, create_graph=True)
@@ -115,7 +115,7 @@ def test_without_backward_a_gradient_is_refused():
 )
 def test_cpu_tensors_go_through_torch(kind, layout):
     module = module_of(kind, flags="--cpu torch")
-    weight, scale, exact = (x.cpu() for x in narrow_weight(kind, layout, 131, 192))
+    weight, scale, exact = (x.cpu() for x in quantised_weight(kind, layout, 131, 192))
     x = randn(2, 3, 192).cpu()
     with launches(module) as launched:
         assert_same(function_of(module)(x, weight, scale), x @ exact.to(BF16).T)

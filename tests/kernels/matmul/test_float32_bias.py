@@ -51,7 +51,7 @@ def test_the_bias_is_not_rounded(command, cpu):
     assert result.dtype == torch.bfloat16 and (result == 1).all()
 
 
-def test_a_narrow_weight_and_an_adapter_take_it():
+def test_a_quantised_weight_and_an_adapter_take_it():
     subject = Subject("linear --weights int4 --lora")
     weight, scale = subject.module.quantize(randn(24, 128))
     arguments, bias = (randn(5, 128), weight, scale, randn(8, 128), randn(24, 8)), randn(24)

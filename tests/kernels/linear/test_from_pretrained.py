@@ -3,7 +3,7 @@
 import pytest
 import torch
 from catalogue import LINEAR_GELU
-from narrow import FORMATS, layer_of, module_of
+from quantised_weights import FORMATS, layer_of, module_of
 from support import load
 from torch import nn
 
@@ -78,7 +78,7 @@ def test_a_new_model_keeps_the_values_of_a_layer_that_it_is_given():
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-def test_a_missing_narrow_layer_is_a_new_one_and_a_saved_one_is_kept(reloaded, kind):
+def test_a_missing_quantised_layer_is_a_new_one_and_a_saved_one_is_kept(reloaded, kind):
     def make():
         return layer_of(module_of(kind))(K, N)
 

@@ -1,4 +1,4 @@
-"""The shim of a layer on a narrow weight plans what its calls ask Triton for."""
+"""The shim of a layer on a quantised weight plans what its calls ask Triton for."""
 
 from functools import partial
 

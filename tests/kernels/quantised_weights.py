@@ -1,4 +1,4 @@
-"""Narrow weights, made and widened without the module, and a check against torch and float64."""
+"""Quantised weights, made and widened without the module, and a check against torch and float64."""
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +33,7 @@ def pack(values):
     return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).contiguous().view(torch.int32)
 
 
-def narrow_weight(kind, layout, n, k, dtype=torch.bfloat16):
+def quantised_weight(kind, layout, n, k, dtype=torch.bfloat16):
     """The weight, its scale, and their product in float64. Values cover the format's range."""
     if kind == "fp8":
         weight = (torch.randn(n, k) * 3 ** (torch.rand(n, k) * 9 - 4)).clamp(-448, 448)

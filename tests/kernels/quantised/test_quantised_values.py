@@ -1,19 +1,19 @@
-"""A layer on a narrow weight gives the widened weight's product, on every path."""
+"""A layer on a quantised weight gives the widened weight's product, on every path."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from narrow import (
+from paths import QUANTISED_TILES, WIDEN, in_memory, in_registers, launches, pretending
+from quantised_weights import (
     FINEST,
     FORMATS,
     LAYOUTS,
     assert_right,
     function_of,
     module_of,
-    narrow_weight,
     pack,
+    quantised_weight,
 )
-from paths import QUANTISED_TILES, WIDEN, in_memory, in_registers, launches, pretending
 from support import DEVICE, DTYPES, ON_GPU, load, randn, slow
 
 BF16, FP16, FP32 = DTYPES.values()
@@ -24,7 +24,7 @@ GATED = '--name gated --epilogue "silu(x) * y + z" --input y:full --input z:colu
 
 def check(module, kind, layout, m=5, n=136, k=384, dtype=BF16, scales=None, **options):
     x, bias = randn(*(m if isinstance(m, tuple) else [m]), k, dtype=dtype), randn(n, dtype=dtype)
-    weight = narrow_weight(kind, layout, n, k, scales or dtype)
+    weight = quantised_weight(kind, layout, n, k, scales or dtype)
     return assert_right(function_of(module), x, *weight, bias, **options)
 
 
@@ -132,7 +132,7 @@ def test_an_activation_follows_the_scales_and_the_bias(slices):
 @BOTH_PATHS
 @pytest.mark.parametrize("kind", ["int4", *slow("fp8", "int8")])
 def test_tensors_of_any_strides_and_values_that_are_not_finite(kind, path):
-    weight, scale, exact = narrow_weight(kind, FINEST[kind], 72, 256)
+    weight, scale, exact = quantised_weight(kind, FINEST[kind], 72, 256)
     x = randn(256, 7)[:, 1:].T
     x[1, 5], x[3, 200] = torch.inf, torch.nan
     with path(module := module_of(kind)):
@@ -142,7 +142,7 @@ def test_tensors_of_any_strides_and_values_that_are_not_finite(kind, path):
 @EACH_FORMAT
 @pytest.mark.parametrize("m, n, k", [(0, 16, 128), (3, 0, 128), (3, 16, 0)])
 def test_empty_sizes(kind, m, n, k):
-    weight, *_ = narrow_weight(kind, "row", 16, 128)
+    weight, *_ = quantised_weight(kind, "row", 16, 128)
     weight, scale = weight[:n, : None if k else 0], randn(n, 1)
     x, bias = randn(m, k, requires_grad=True), randn(n)
     found = function_of(module_of(kind))(x, weight, scale, bias)
@@ -169,7 +169,7 @@ def test_the_planner_widens_in_memory_only_for_many_rows(kind, rows, widens):
 @pytest.mark.parametrize("rows", [1, 24, 64, 100, 700])
 def test_a_real_layer_as_planned_and_with_the_same_bits_in_a_cuda_graph(kind, rows):
     function, x = function_of(module_of(kind)), randn(rows, 4096)
-    weight, scale, exact = narrow_weight(kind, FINEST[kind], 1024, 4096)
+    weight, scale, exact = quantised_weight(kind, FINEST[kind], 1024, 4096)
     eager = assert_right(function, x, weight, scale, exact)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = function(x, weight, scale)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from adapters import LORA, by_torch, function_of, lora_inputs
 from groups import step
-from narrow import narrow_weight
 from paths import COPY, forced_gradients, launches
+from quantised_weights import quantised_weight
 from support import DEVICE, ON_GPU, assert_within_bound, load, randn, slow
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -75,7 +75,7 @@ def test_the_thin_products_are_laid_out_so_that_nothing_is_copied():
 
 def test_backward_keeps_no_result_and_no_wide_weight():
     inputs, kept = lora_inputs(k=128), []
-    weight, scale, _ = narrow_weight("int4", 128, N, 128)
+    weight, scale, _ = quantised_weight("int4", 128, N, 128)
     leaves = {name: x.requires_grad_() for name, x in inputs.items()}
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         function_of(f"{LORA} --weights int4")(**leaves | {"weight": weight, "scale": scale})

@@ -1,0 +1,48 @@
+"""What an ending gives the op and the backward pass that are described round it."""
+
+from kgen.codegen import endings
+from kgen.codegen.forward import Forward, Operand
+from kgen.codegen.gradients import Gradients
+from kgen.codegen.product import HALF, Ending, Parameter, Product, change
+from kgen.spec.flags import parse_command
+
+MASK = Parameter("mask", "read", label="keep_where", saved=True)
+MASKED = Ending([MASK], on_strip=[change("_masked", "mask", when="mask is not None")])
+ENDING = endings.scaled("alpha") + MASKED + endings.stored()
+
+
+def forward_of(ending):
+    operands = [Operand("a", "input", "MK", ("b",)), Operand("b", "mat2", "KN", ("a",))]
+    return Forward(parse_command("mm"), operands, ending, "MN")
+
+
+def test_endings_add_up_in_order_and_share_their_parameters():
+    twice = ENDING + MASKED
+    assert twice.variables == ["mask", "alpha"]
+    assert [step.line("strip", "n") for step in twice.on_strip] == [
+        "strip = _masked(strip, m, n, mask)",
+        "_put(strip, m, n, out)",
+        "strip = _masked(strip, m, n, mask)",
+    ]
+
+
+def test_only_matrices_are_picked_from_a_batch():
+    product = Product("product", HALF, ENDING, "", is_batched=True)
+    assert product.finish_arguments("out", "32") == [
+        "_pick(out, z)",
+        "_pick(mask, z)",
+        "alpha",
+        "32",
+    ]
+
+
+def test_its_parameters_become_arguments_of_the_op():
+    forward = forward_of(ENDING)
+    assert "Tensor b, Tensor? mask, float alpha, ScalarType? out_dtype" in forward.schema
+    assert forward.call(forward.public()) == "_forward((input, mat2, keep_where), alpha, out_dtype)"
+    assert forward.call(forward.plain(a="x", b="y")) == "_forward((x, y, None), 1.0, None)"
+
+
+def test_a_saved_parameter_reaches_the_backward_pass():
+    saved = [each.value for each in Gradients(forward_of(ENDING)).saved]
+    assert saved == ["a if needs_b else None", "b if needs_a else None", "mask"]
