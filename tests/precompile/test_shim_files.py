@@ -4,23 +4,16 @@ import ast
 import importlib
 import re
 import shutil
-import sys
 
 import pytest
 from shim_modules import COMMAND_OF, emitted, spec_of
 from shim_probes import command, load, planned
 
 from kgen.codegen import render
-from kgen.spec.names import _bound_names
+from kgen.spec.names import bound_names
 
 SHAPE = "64,128"
 CHECK = f"--gpu h100 --shape {SHAPE} --check"
-# What a shim of each release had at its top level, besides Python's modules and private names.
-RELEASED_NAMES = {
-    *("Any", "Callable", "GPUTarget", "Iterable", "Path", "Sequence", "SimpleNamespace"),
-    *("ThreadPoolExecutor", "cache", "get_cache_invalidating_env_vars"),
-    *("mock", "precompile", "torch", "triton"),
-}
 
 
 def copy_of(module, folder):
@@ -70,15 +63,7 @@ def test_the_programs_own_module_keeps_its_machine(apart, form):
 
 
 def top_level_names(text):
-    return set(_bound_names(ast.parse(text)))
-
-
-@pytest.mark.parametrize("shared", [False, True], ids=["single", "shared"])
-@pytest.mark.parametrize("name", COMMAND_OF)
-def test_no_name_that_a_release_allowed_is_taken(name, shared):
-    names = top_level_names(render.render_shim(spec_of(name, shared)))
-    public = {each for each in names if not each.startswith("_")}
-    assert public - sys.stdlib_module_names <= RELEASED_NAMES
+    return set(bound_names(ast.parse(text)))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The state dict of a release's quantised layer loads into the updated layer, and means the same."""
+"""A release's quantised state dict loads into the updated layer, and means the same."""
 
 import torch
 from as_a_user import DEVICE, load

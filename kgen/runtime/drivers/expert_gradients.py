@@ -96,9 +96,8 @@ class _ExpertGradients:
         if needs_input or needs_gate_up:
             d_both = gate.new_empty(len(gate), 2 * inner)
             d_gate, d_up = d_both[:, :inner], d_both[:, inner:]
-        if (
-            needs_down
-        ):  # A product along the rows cannot gather them, so they are copied.
+        if needs_down:
+            # A product along the rows cannot gather them, so they are copied.
             grad, middle = grad.index_select(0, sources[:, 0]), torch.empty_like(gate)
         found = layer.launch(
             self.plan_gate, needs_weights, a=_in_rows(grad), b=down, offs=offs,

@@ -192,7 +192,7 @@ def _empty_layer(kind: str, generated: Any, wide: Any) -> Any:
 
 
 def _make_quantised(layer: Any, kind: str, generated: Any) -> None:
-    """Gives a linear layer the buffers of `generated`, a quantised one, for its weight."""
+    """Gives a linear layer the buffers of `generated` in place of its weight."""
     _restore_forward(layer)
     dtype, device = layer.weight.dtype, layer.weight.device
     del layer.weight  # Which makes room on its device.

@@ -90,9 +90,8 @@ def _launch_in_registers(
 
     tile, has_bytes = schedule.tile, weights.per_item == 1
     named = _scale_arguments(plan, weights, weight, scale)
-    if (
-        has_bytes and scale.shape[-1] == 1
-    ):  # With a scale for a row, a step is one group.
+    if has_bytes and scale.shape[-1] == 1:
+        # With a scale for each row, a step of K is one group.
         named["SCALES"] = named["SCALES"]._replace(width=tl.constexpr(tile.k))
     shape, (row_stride, col_stride) = input.view.shape, input.view.stride()
     if col_stride != 1 or row_stride < shape[1]:  # Triton 3.6 fails on some of these.

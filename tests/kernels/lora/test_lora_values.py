@@ -28,7 +28,7 @@ def assert_result_right(function, inputs, exact_weight=None):
 
 
 def on_quantised(function, kind, inputs):
-    """The function on a quantised weight in place of the inputs' own, and that weight in float64."""
+    """The function on a quantised weight in place of the inputs' own, and its float64 form."""
     weight, scale, exact = quantised_weight(kind, FINEST[kind], *inputs["weight"].shape)
     inputs["weight"] = exact.to(inputs["input"].dtype)
     return lambda **given: function(**given | {"weight": weight, "scale": scale}), exact
