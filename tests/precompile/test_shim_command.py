@@ -89,7 +89,6 @@ LINEAR, LOSS, EXPERTS = "linear_bf16", "linear_cross_entropy_bf16", "experts_bf1
         (LINEAR, "--shape 2000000000,2000000000,8", "too large"),
         (LINEAR, "--shape 1-1000000,1-1000000,1-1000000", "a wide range for one size"),
         (LINEAR, "--shape 8,8,8 --frozen mat2", "weight"),
-        (LINEAR, "--shape 8,8,8 --fp32 bias", "needs --out-dtype fp32"),
         (LINEAR, "--shape 8,8,8 --tf32", "unrecognized"),
         (LOSS, "--shape 8,8,8 --max-scratch 0", "max_scratch must be an int from 1 up"),
         (LOSS, "--shape 8,8,8 --backward --grad transposed", "invalid choice"),

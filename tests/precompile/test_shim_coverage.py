@@ -103,6 +103,10 @@ def to_fp32(module):
     train(module.linear, new(M, K), new(N, K), new(N, dtype=torch.float32), out_dtype=torch.float32)
 
 
+def with_fp32_bias(module):
+    train(module.linear, new(M, K), new(N, K), new(N, dtype=torch.float32))
+
+
 def with_conv1d_weight(module):
     train(module.linear, new(M, K), new(K, N).T, new(N))
 
@@ -169,6 +173,7 @@ CALLS = [
     ("linear_bf16", with_frozen_weights, {"frozen": ["weight", "bias"]}),
     ("linear_bf16", as_first_layer, {"frozen": "input"}),
     ("linear_bf16", to_fp32, {"out_dtype": "fp32", "fp32": "bias"}),
+    ("linear_bf16", with_fp32_bias, {"fp32": "bias"}),
     ("linear_bf16", with_conv1d_weight, {"layout": "NN"}),
     ("linear_bf16", deterministically, {"deterministic": True}),
     ("linear_bf16", with_transposed_gradient, {"grad": "transposed"}),

@@ -95,7 +95,7 @@ def _checked_flags(facts: _ModuleFacts, **given: Any) -> _FlagValues:
         return bool(given.get(name))
 
     grads = chosen("grad")
-    flags = _FlagValues(
+    return _FlagValues(
         gpus=chosen("gpu"),
         layouts=chosen("layout"),
         dtypes=chosen("dtype"),
@@ -108,9 +108,6 @@ def _checked_flags(facts: _ModuleFacts, **given: Any) -> _FlagValues:
         deterministic=is_set("deterministic"),
         tf32=is_set("tf32"),
     )
-    if facts.bias in flags.fp32 and not flags.result_is_fp32:
-        raise ValueError(f"a float32 {facts.bias} needs --out-dtype fp32")
-    return flags
 
 
 def _does_not_apply(facts: _ModuleFacts, name: str) -> ValueError:
