@@ -38,7 +38,7 @@ def bias(spec: Spec, factor: str = "") -> Ending:
     def adding(form: str, note: str = "") -> Step:
         return change("_plus", "bias", "BIAS", *options, when=f'BIAS == "{form}"', note=note)
 
-    note = "Loaded before the K loop, a vector would spill registers."
+    note = "Loaded earlier than this, it would spill registers."
     on_block = [adding(form, "" if i else note) for i, form in enumerate(vector_forms(spec))]
     return Ending(parameters, on_block, on_strip=[adding("full")])
 
@@ -61,8 +61,7 @@ def adapter_term() -> Ending:
     )
 
 
-def kept(spec: Spec) -> Ending:
+def kept() -> Ending:
     """Stores the sums as they are so far, as `pre`."""
-    is_wanted = "len(pre) > 1" if spec.op.batched else "pre is not None"  # See _pick.
-    step = store("_put", "pre", when=is_wanted, note="The backward pass needs the epilogue's x.")
+    step = store("_put", "pre", if_given="pre", note="The backward pass needs the epilogue's x.")
     return Ending([Parameter("pre", "write")], on_strip=[step])

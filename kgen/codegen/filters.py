@@ -1,6 +1,7 @@
 """Jinja filters that lay out lists and text where Black will not."""
 
 import json
+import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 
@@ -71,6 +72,11 @@ def _literal(text: str, indent: int) -> str:
     return f"\n{' ' * indent}".join(json.dumps(line) for line in lines)
 
 
+def _schema(schema: str) -> str:
+    """The same for an op's schema, whose lines end only between its arguments."""
+    return _literal(re.sub(r"(?<!,) ", "~", schema), 4).replace("~", " ")
+
+
 FILTERS: dict[str, Callable[..., object]] = {
     "arguments": _arguments,
     "bare_tuple": _bare_tuple,
@@ -82,6 +88,7 @@ FILTERS: dict[str, Callable[..., object]] = {
     "keywords": _keywords,
     "literal": _literal,
     "prose": _prose,
+    "schema": _schema,
     "signature": _signature,
     "tuple_of": _tuple_of,
 }

@@ -82,7 +82,7 @@ class Forward:
     @property
     def promoting(self) -> list[str]:
         """The tensors that may widen the result: those of a user's epilogue."""
-        return [name for name in self.reads if name != "bias" and name in self.checked]
+        return [name for name in self._epilogue_reads if name in self.checked]
 
     @property
     def checked(self) -> list[str]:
@@ -197,6 +197,10 @@ class Forward:
                 found.append(self.fused.inputs[key].name)
                 continue
             found += [operand.name for operand in self.operands if operand.is_trained]
-            if self.spec.bias:
-                found.append("bias")
+            found += [name for name in self.reads if name not in self._epilogue_reads]
         return found
+
+    @property
+    def _epilogue_reads(self) -> list[str]:
+        inputs = self.fused.inputs.values() if self.fused else ()
+        return [each.name for each in inputs if each.kind == "read"]

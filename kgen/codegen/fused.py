@@ -65,7 +65,7 @@ class Fused:
             parameters.append(_FUSED)
         if self.epilogue.approximates:
             parameters.append(FAST)
-        before = endings.kept(self.spec) if self.keeps_pre else Ending()
+        before = endings.kept() if self.keeps_pre else Ending()
         return before + Ending(parameters, on_strip=steps)
 
     def _read(self, matrix: Parameter) -> str:

@@ -27,21 +27,28 @@ class Step(NamedTuple):
     result: str  # Empty for a step that only stores.
     call: str
     when: str = ""  # A condition that Triton settles while it compiles.
-    note: str = ""  # A comment on that condition.
+    note: str = ""  # A comment on its condition.
+    if_given: str = ""  # In place of `when`: a matrix that is read or written, and may be None.
+
+    def condition(self, is_batched: bool) -> str:
+        if not self.if_given:
+            return self.when
+        # In a batch, _pick has turned None into a tuple of one.
+        return f"len({self.if_given}) > 1" if is_batched else f"{self.if_given} is not None"
 
     def line(self, block: str, n: str) -> str:
         statement = f"{self.result} = {self.call}" if self.result else self.call
         return statement.format(block=block, n=n)
 
 
-def change(function: str, *arguments: str, when: str = "", note: str = "") -> Step:
+def change(function: str, *arguments: str, **condition: str) -> Step:
     """A step whose function takes the block and its origin, and returns another block."""
-    return Step("{block}", _call(function, arguments), when, note)
+    return Step("{block}", _call(function, arguments), **condition)
 
 
-def store(function: str, *arguments: str, when: str = "", note: str = "") -> Step:
+def store(function: str, *arguments: str, **condition: str) -> Step:
     """A step whose function takes the block and its origin, and returns nothing."""
-    return Step("", _call(function, arguments), when, note)
+    return Step("", _call(function, arguments), **condition)
 
 
 def _call(function: str, arguments: tuple[str, ...]) -> str:

@@ -18,11 +18,10 @@ def parameters(spec: Spec) -> list[Parameter]:
     op = spec.op
     found = [Parameter(name, "Tensor", shape=_shape(axes)) for name, axes in op.tensors]
     if op.own_kind:
-        inputs = _input_parameters(spec)
-        taken = {spec.function, *(each.name for each in inputs)}
+        taken = chosen_names(spec)
         options = [each for each in op.options if not (each.yields and each.name in taken)]
         found += [Parameter(*each[:3], each.axes and _shape(each.axes), True) for each in options]
-        return found + inputs
+        return found + _input_parameters(spec)
     if spec.weights:
         found[1] = found[1]._replace(shape=spec.weights.shape)
         found.append(Parameter("scale", "Tensor", shape=spec.weights.scales))
@@ -44,6 +43,11 @@ def parameters(spec: Spec) -> list[Parameter]:
     if op.product and not op.weighted:
         found.append(Parameter("out", "Tensor | None", "None", keyword_only=True))
     return found
+
+
+def chosen_names(spec: Spec) -> set[str]:
+    """Those that a user may have given: the function's, and its inputs'."""
+    return {spec.function, *(each.name for each in _input_parameters(spec))}
 
 
 def takes(spec: Spec, option: str) -> bool:

@@ -1,13 +1,16 @@
 """What an ending gives the op and the backward pass that are described round it."""
 
+from dataclasses import replace
+
 from kgen.codegen import endings
 from kgen.codegen.forward import Forward, Operand
+from kgen.codegen.fused import epilogue_ending
 from kgen.codegen.gradients import Gradients
 from kgen.codegen.product import HALF, Ending, Parameter, Product, change
 from kgen.spec.flags import parse_command
 
 MASK = Parameter("mask", "read", label="keep_where", saved=True)
-MASKED = Ending([MASK], on_strip=[change("_masked", "mask", when="mask is not None")])
+MASKED = Ending([MASK], on_strip=[change("_masked", "mask", if_given="mask")])
 ENDING = endings.scaled("alpha") + MASKED + endings.stored()
 
 
@@ -46,3 +49,16 @@ def test_its_parameters_become_arguments_of_the_op():
 def test_a_saved_parameter_reaches_the_backward_pass():
     saved = [each.value for each in Gradients(forward_of(ENDING)).saved]
     assert saved == ["a if needs_b else None", "b if needs_a else None", "mask"]
+
+
+def test_a_step_asks_for_its_matrix_as_the_kernel_holds_it():
+    (step,) = MASKED.on_strip
+    assert step.condition(is_batched=False) == "mask is not None"
+    assert step.condition(is_batched=True) == "len(mask) > 1"
+
+
+def test_an_epilogue_is_differentiated_for_each_tensor_that_is_read_before_it():
+    spec = parse_command("mm --activation relu")
+    forward = replace(forward_of(MASKED + epilogue_ending(spec)), spec=spec)
+    assert Gradients(forward).condition == "fused and (needs_a or needs_b or needs_mask)"
+    assert forward.promoting == []

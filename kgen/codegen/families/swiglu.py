@@ -31,4 +31,5 @@ def describe(spec: Spec) -> Swiglu:
         Operand("b", "up_weight", "NK", saved_for=("a",)),
     ]
     forward = Forward(spec, operands, gated, "*N")
-    return Swiglu(gate, up, forward, Gradients(forward), axes_of(["*K", "NK", "NK"], ["*N"]))
+    in_place_axes = axes_of(["*_", "N_", "N_"], ["*N"])  # The gate needs the whole sum over K.
+    return Swiglu(gate, up, forward, Gradients(forward), in_place_axes)

@@ -15,7 +15,7 @@ from kgen.runtime.launch.arguments import (
     _Operand,
     _tma_can_load,
 )
-from kgen.runtime.launch.plan import _cover, _Module, _Plan, _run_plan
+from kgen.runtime.launch.plan import _launch_over, _Module, _Plan, _run_plan
 from kgen.runtime.launch.product import _aligned_copy, _Product
 from kgen.runtime.torch_ops.checks import _FLOATS, _expect
 
@@ -79,7 +79,7 @@ def _plan_shares(low: Tensor, up: Tensor, largest: Tensor, module: _Module) -> _
             "scaling": _Argument("scaling"),
             "UP": name == "up",
         }
-        _cover(plan, _share_kernel, x.shape, **ends, **others)
+        _launch_over(plan, _share_kernel, x.shape, **ends, **others)
     return plan
 
 

@@ -19,7 +19,7 @@ from kgen.runtime.drivers.head import (
 )
 from kgen.runtime.drivers.loss_checks import _expect_words
 from kgen.runtime.kernels.softmax import _GRAD_SCALE, _restore_kernel, _scale_kernel
-from kgen.runtime.launch.plan import _cover, _Plan, _run_plan
+from kgen.runtime.launch.plan import _launch_over, _Plan, _run_plan
 from kgen.runtime.planner.chunks import _padded
 from kgen.runtime.torch_ops.gradients import _may_train, _refuse_training
 from kgen.runtime.torch_ops.op import _Op
@@ -226,7 +226,7 @@ class _TrainedLoss:
         plan = _Plan(self.head.module, x.device)
         tensors = {"x": x, "factors": factors.expand(len(x), 1), "out": out}
         kernel = _scale_kernel if terms is None else _restore_kernel
-        _cover(plan, kernel, x.shape, terms=terms, target=target, **tensors)
+        _launch_over(plan, kernel, x.shape, terms=terms, target=target, **tensors)
         return plan
 
     def run_scale(self, x: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:

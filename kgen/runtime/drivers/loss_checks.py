@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from kgen.runtime.launch.plan import _Module
+from kgen.runtime.launch.private import _private
 from kgen.runtime.torch_ops.checks import (
     _FLOATS,
     _expect,
     _expect_own_dtype,
     _expect_shape,
 )
+
+_assert_on_gpu = _private("_assert_async")
 
 
 def _check_loss(
@@ -74,6 +77,6 @@ def _expect_words(
     fine = ignored | (target.clamp(0, vocabulary - 1) == target)
     wanted = f"{function}: a target must be ignore_index, or 0 to {vocabulary - 1}"
     if target.is_cuda:
-        torch._assert_async(fine.all(), wanted)
+        _assert_on_gpu(fine.all(), wanted)
     elif target.is_cpu and not fine.all():
         raise IndexError(f"{wanted}. Target {int(target[~fine][0])} is out of bounds")

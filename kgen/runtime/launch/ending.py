@@ -30,7 +30,7 @@ class _Ending:
             self.kept += x.itemsize
 
     def number(self, name: str) -> None:
-        """It may be another in each call."""
+        """A float that may change between calls."""
         self.others[name] = _Argument(name)
 
     def constant(self, name: str, value: Any) -> None:
@@ -44,9 +44,8 @@ def _read_bias(ending: _Ending, bias: Tensor | None, vectors: Sequence[str]) -> 
         bias, form = _as_matrix(ending.plan, "bias", bias, ending.shape), "full"
         for vector in vectors:
             repeated = -2 if vector == "column" else -1
-            if form == "full" and (
-                bias.shape[repeated] == 1 or bias.stride(repeated) == 0
-            ):
+            repeats = bias.shape[repeated] == 1 or bias.stride(repeated) == 0
+            if form == "full" and repeats:
                 bias, form = _in_form(bias, vector), vector
         if form == "full":
             ending.loaded = max(ending.loaded, bias.itemsize)

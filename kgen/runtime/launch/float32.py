@@ -12,7 +12,7 @@ from kgen.runtime.launch.arguments import (
     _Operand,
     _tma_can_load,
 )
-from kgen.runtime.launch.plan import _cover
+from kgen.runtime.launch.plan import _launch_over
 from kgen.runtime.launch.product import _Product
 from kgen.runtime.launch.tiling import _Kernels
 from kgen.runtime.planner.problems import _Problem
@@ -82,10 +82,12 @@ def _realign_float32(
     flip, shape = _is_copied_flipped(problem, operand), _copy_shape(problem, operand)
     if problem.math == "planes":
         planes = 3 * math.prod(shape[:-2]), *shape[-2:]
-        kernel, view = kernels.split, plan.allocate(name, planes, torch.bfloat16)
+        kernel, view = kernels.planes, plan.allocate(name, planes, torch.bfloat16)
     else:
         kernel, view = kernels.copy, plan.allocate(name, shape, torch.float32)
         view = view.expand(*operand.view.shape[:-2], -1, -1)
     source, copy = operand.mT if flip else operand, _Operand(name, view)
-    _cover(plan, kernel, shape, source=_ByPointer(*source), target=_ByPointer(*copy))
+    _launch_over(
+        plan, kernel, shape, source=_ByPointer(*source), target=_ByPointer(*copy)
+    )
     return copy.mT if flip else copy

@@ -31,7 +31,7 @@ class _Machine:
     def gpu(self, function: str, device: torch.device) -> _Gpu:
         if triton.knobs.runtime.interpret:
             dot = triton.runtime.interpreter.interpreter_builder.create_dot
-            if not dot.__module__.startswith("triton"):  # Its own is wrong in bfloat16.
+            if not dot.__module__.startswith("triton"):  # kgen's tests have mended it.
                 return _Gpu("interpreter", 4, 232448)
         elif device.type == "cuda":
             gpu: Any = torch.cuda.get_device_properties(device)
@@ -39,7 +39,10 @@ class _Machine:
             if torch.version.hip:  # Every AMD card has at least 64 KiB.
                 return _Gpu(gpu.gcnArchName.partition(":")[0], sms, 65536)
             return _Gpu(arch, sms, gpu.shared_memory_per_block_optin)
-        fix = "Emit it with --cpu torch, or interpret it under interpreter_patch.py"
+        if device.type == "cuda":
+            reason = "Triton's interpreter is wrong in bfloat16. Unset TRITON_INTERPRET"
+            raise RuntimeError(f"{function}: {reason}")
+        fix = "Emit it with --cpu torch to run it on the CPU too"
         raise RuntimeError(f"{function}: tensors must be on a GPU, got {device}. {fix}")
 
     def allows_tf32(self) -> bool:

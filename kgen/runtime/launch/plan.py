@@ -141,7 +141,9 @@ def _elementwise_block(width: int) -> tuple[int, int]:
     return 8192 // cols, cols
 
 
-def _cover(plan: _Plan, kernel: Any, shape: Sequence[int], /, **named: Any) -> None:
+def _launch_over(
+    plan: _Plan, kernel: Any, shape: Sequence[int], /, **named: Any
+) -> None:
     """Launches an elementwise kernel over all of `shape`."""
     (*batch, m, n), (rows, cols) = shape, _elementwise_block(shape[-1])
     programs = math.prod(batch) * triton.cdiv(m, rows) * triton.cdiv(n, cols)

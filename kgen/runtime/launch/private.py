@@ -1,4 +1,7 @@
-"""The private names of torch's that this file needs"""
+"""The private names of torch's that this file needs
+
+They were tested with torch 2.11 to 2.13.
+"""
 
 import operator
 from collections.abc import Callable
@@ -28,7 +31,6 @@ _private("_C._are_functorch_transforms_active")
 _private("_C._dispatch_isTensorSubclassLike")
 _private("_C._functorch.peek_interpreter_stack")
 _private("_check")
-_private("_assert_async")
 
 # These only save the host's time.
 _is_tracing = _private("_C._is_tracing", torch.jit.is_tracing)

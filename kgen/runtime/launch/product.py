@@ -16,7 +16,7 @@ from kgen.runtime.launch.arguments import (
 )
 from kgen.runtime.launch.ending import _Ending
 from kgen.runtime.launch.machine import _machine
-from kgen.runtime.launch.plan import _cover, _Plan
+from kgen.runtime.launch.plan import _launch_over, _Plan
 from kgen.runtime.planner.costs import _cheapest, _cost
 from kgen.runtime.planner.problems import _coarse, _Problem, _Schedule
 from kgen.runtime.planner.tiles import _TILES, _Tile
@@ -94,12 +94,10 @@ def _aligned_copy(plan: _Plan, kernel: Any, operand: _Operand, flip: bool) -> _O
     """Its rows start on cache lines. With `flip`, those are the operand's columns."""
     name, source = operand.mT if flip else operand
     shape = (*source.shape[:-1], triton.cdiv(source.shape[-1], 64) * 64)
-    copy = _Operand(
-        f"copy of {name}", plan.allocate(f"copy of {name}", shape, source.dtype)
-    )
-    _cover(
-        plan, kernel, shape, source=_ByPointer(name, source), target=_ByPointer(*copy)
-    )
+    target = f"copy of {name}"
+    copy = _Operand(target, plan.allocate(target, shape, source.dtype))
+    ends = {"source": _ByPointer(name, source), "target": _ByPointer(*copy)}
+    _launch_over(plan, kernel, shape, **ends)
     return copy.mT if flip else copy
 
 

@@ -18,9 +18,8 @@ def _plan_sums(
     If `ordered`, each block has a slot of its own, so that no two adds race.
     """
     axis, other = (-1, -2) if form == "row" else (-2, -1)
-    slots = (
-        triton.cdiv(shape[axis], _elementwise_block(shape[-1])[axis]) if ordered else 1
-    )
+    block = _elementwise_block(shape[-1])
+    slots = triton.cdiv(shape[axis], block[axis]) if ordered else 1
     vector = [*shape[:-2], shape[other]]
     _allocate_zeros(plan, name, (slots, *vector))
     strides = [vector[-1], 1, 1][-len(shape) :]
@@ -28,7 +27,9 @@ def _plan_sums(
     return torch.empty_strided(shape, strides, device="meta")
 
 
-def _total(slots: Tensor | None, shape: Sequence[int], ordered: bool) -> Tensor | None:
+def _sum_slots(
+    slots: Tensor | None, shape: Sequence[int], ordered: bool
+) -> Tensor | None:
     if slots is None:
         return None
     return (slots.sum(0) if ordered else slots).view(shape)

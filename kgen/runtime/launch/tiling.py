@@ -26,7 +26,7 @@ class _Kernels(NamedTuple):
     slices: Any = None  # These two serve a split K.
     sums: Any = None
     copy: Any = None  # This realigns an operand,
-    split: Any = None  # and this cuts one in float32 into planes.
+    planes: Any = None  # and this cuts one in float32 into three of bfloat16.
 
 
 # A kernel's TILE. With left_t or right_t, TMA brings that operand's blocks transposed.
@@ -76,7 +76,7 @@ def _tile_arguments(product: _Product, tile: _Tile) -> dict:
     a, b, problem = product.a, product.b, product.problem
     left, right = (b.mT, a.mT) if tile.transposed else (a, b)
     flips = [tile.tma and _is_transposed(x.view) for x in (left, right)]
-    # An edge tile may overlap its neighbour unless it reads what that may have written.
+    # Edge tiles may overlap, unless the ending reads a matrix, which may be `out`.
     grain = 0
     if tile.tma and not problem.epilogue_loads:
         grain = 64 if _is_transposed(a.view) else 1  # Loads start on cache lines.

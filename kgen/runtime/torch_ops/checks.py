@@ -32,7 +32,7 @@ def _expect(
 
 
 def _into_own_folder(module: _Module, advice: str) -> str:
-    """Ends the command that `advice` ends with."""
+    """Appends `-o FOLDER` to the command with which `advice` ends."""
     return f"{advice} -o {shlex.quote(os.path.dirname(os.path.abspath(module.file)))}"
 
 

@@ -11,9 +11,8 @@ from kgen.runtime.launch.plan import _Module
 def _needs_gradient(*tensors: Tensor | None) -> bool:
     for x in tensors if torch.is_grad_enabled() else ():
         if x is not None and x.requires_grad:
-            return (
-                torch.compiler.is_compiling() or not torch.is_inference_mode_enabled()
-            )
+            is_compiling = torch.compiler.is_compiling()
+            return is_compiling or not torch.is_inference_mode_enabled()
     return False
 
 

@@ -12,7 +12,11 @@ from torch.utils.flop_counter import flop_registry as _FLOP_RULES
 from kgen.runtime.launch.machine import _machine
 from kgen.runtime.launch.plan import _Module
 from kgen.runtime.torch_ops.gradients import _lacks, _needs_gradient
-from kgen.runtime.torch_ops.sharding import _UNSHARDED, _sharding_rules, _teach_dtensor
+from kgen.runtime.torch_ops.sharding import (
+    _PENDING_RULES,
+    _sharding_rules,
+    _teach_dtensor,
+)
 
 
 def _with_empties(function: Callable, *args: Any) -> Any:
@@ -76,7 +80,7 @@ class _Op:
         self.transformed: Any = type(label, (base,), members)
 
         axes = axes or f"{'. ' * inputs}->{' .' * outputs}"
-        _UNSHARDED[self.op] = functools.partial(_sharding_rules, schema, axes)
+        _PENDING_RULES[self.op] = functools.partial(_sharding_rules, schema, axes)
         if flops:
             _FLOP_RULES[self.op.overloadpacket] = lambda *args, **_: flops(*args)
 

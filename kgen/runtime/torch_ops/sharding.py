@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-_UNSHARDED: dict[Any, Callable] = {}  # The rules that DTensor has yet to be given.
+_PENDING_RULES: dict[Any, Callable] = {}  # The rules that DTensor has yet to be given.
 
 
 def _sharding_rules(schema: str, axes: str, *args: Any) -> Iterator[tuple[list, list]]:
@@ -20,7 +20,7 @@ def _sharding_rules(schema: str, axes: str, *args: Any) -> Iterator[tuple[list, 
     given = [(names, x.shape) for names, x in zip(ins, args, strict=False) if x]
     yield [Replicate()] * len(outs), [Replicate()] * len(given)
     named = dict(zip(re.findall(r"(\w+)[,)]", schema), args, strict=False))
-    if named.get("fused") or "up_weight" in named:  # An epilogue needs the whole sum.
+    if named.get("fused"):  # An epilogue needs the whole sum.
         axes = axes.replace("K", "")
     for axis in sorted(filter(str.isalpha, set(axes))):
         lacking = Partial() if axis == "K" else Replicate()  # A bias is added once.
@@ -31,10 +31,10 @@ def _sharding_rules(schema: str, axes: str, *args: Any) -> Iterator[tuple[list, 
 
 def _teach_dtensor() -> None:
     """DTensor is slow to import, so it gets its rules only once someone else has."""
-    while _UNSHARDED and "torch.distributed.tensor" in sys.modules:
+    while _PENDING_RULES and "torch.distributed.tensor" in sys.modules:
         from torch.distributed.tensor.experimental import register_sharding
 
-        op, rules = _UNSHARDED.popitem()
+        op, rules = _PENDING_RULES.popitem()
         register_sharding(op)(rules)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kgen.runtime.launch.arguments import _in_blocks, _Operand, _tma_can_load
 from kgen.runtime.launch.machine import _machine
-from kgen.runtime.launch.plan import _cover, _Module, _Plan, _run_plan
+from kgen.runtime.launch.plan import _launch_over, _Module, _Plan, _run_plan
 from kgen.runtime.launch.product import _Product, _tuned
 from kgen.runtime.launch.steps import _Step
 from kgen.runtime.launch.tiling import _Kernels, _launch_product
@@ -117,7 +117,7 @@ def _plan_widening(
     plan = _Plan(module, b.device)
     wide = plan.allocate("wide", (len(b), b.shape[1] * weights.per_item), dtype)
     scales = _scale_arguments(plan, weights, b, scale)
-    _cover(plan, weights.widen_kernel, wide.shape, b=b, wide=wide, **scales)
+    _launch_over(plan, weights.widen_kernel, wide.shape, b=b, wide=wide, **scales)
     return plan
 
 
