@@ -9,7 +9,7 @@ SETUP := build/path/kgen_templates
 export PYTHONPATH := $(CURDIR):$(CURDIR)/build/path$(if $(PYTHONPATH),:$(PYTHONPATH))
 endif
 
-.PHONY: demo example test test-all test-gpu test-newest-triton sweep lint generate bench
+.PHONY: demo example test test-all test-gpu test-newest-triton test-oldest-triton sweep lint generate bench
 
 demo: $(SETUP)
 	$(PYTHON) examples/demo.py
@@ -26,11 +26,13 @@ test-all: $(SETUP)
 test-gpu: $(SETUP)
 	$(PYTHON) -m pytest --require-gpu -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
-# The newest Triton goes into a folder of its own, ahead of the environment's.
-test-newest-triton: $(SETUP)
-	rm -rf build/newest-triton
-	$(PYTHON) -m pip install --no-deps --target build/newest-triton triton
-	PYTHONPATH="$(CURDIR)/build/newest-triton$${PYTHONPATH:+:$$PYTHONPATH}" \
+# Another Triton goes into a folder of its own, ahead of the environment's.
+test-newest-triton: TRITON := triton
+test-oldest-triton: TRITON := triton==3.6.0
+test-newest-triton test-oldest-triton: $(SETUP)
+	rm -rf build/$@
+	$(PYTHON) -m pip install --no-deps --target build/$@ $(TRITON)
+	PYTHONPATH="$(CURDIR)/build/$@$${PYTHONPATH:+:$$PYTHONPATH}" \
 		$(PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)
 
 sweep: $(SETUP)

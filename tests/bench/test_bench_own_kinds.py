@@ -89,7 +89,7 @@ def test_torch_is_timed_on_exactly_what_a_quantised_weight_means(job_of, kgen, k
     tensors = make_inputs(job)
     kgen(f"emit linear --weights {kind} --no-shim -o .")
     module = load_module(job.target.path.absolute())
-    eye, narrow = torch.eye(256, dtype=torch.bfloat16), as_arguments(tensors)
+    eye, narrow = torch.eye(256).to(tensors["weight"]), as_arguments(tensors)
     assert torch.equal(
         module._in_torch(eye, narrow["weight"], narrow["scale"]).T, tensors["weight"]
     )

@@ -137,14 +137,17 @@ def cache_hits(name, program, libcuda_path, gpu="h100"):
 
 
 def compile_every_quantised_tile(kind, gpu):
-    """Compiles the widening, and then each tile that this GPU can run. Returns how many tiles."""
+    """Compiles the widening, and then each tile that this GPU can run. Returns how many tiles.
+
+    One plain product is compiled too, after the widening.
+    """
     import torch
 
     x, pending, compiled = torch.empty(256, 1024, dtype=torch.bfloat16), [], 0
 
     def choose(product, planned):
         if not hasattr(product.problem, "weight_bytes"):
-            return planned
+            return _Schedule(planned.tile)
         if pending:
             return _Schedule(pending.pop())
         pending.extend(product.problem.fitted(product.tiles))

@@ -28,6 +28,12 @@ OWN_KINDS = {
 }
 
 
+def has_a_k_loop(kernel):
+    """The kernel that sums slices may add an adapter's term, to a block too small for wgmma."""
+    multiplies = "tt.dot" in kernel.with_suffix(".ttir").read_text()
+    return multiplies and not kernel.stem.endswith("_sum_kernel")
+
+
 def products(cache, arch):
     """The product kernels in the cache, once every kernel is seen to fit the GPU."""
     kernels = [path for path in cache.glob("*/_*_kernel.json") if "__grp__" not in path.name]
@@ -36,7 +42,7 @@ def products(cache, arch):
         assert str(metadata["target"]["arch"]) == arch.removeprefix("sm_")
         assert metadata["shared"] <= TARGETS[arch][1], path.stem
         assert (metadata.get("tmem_size") or 0) <= 512, path.stem
-    found = [path for path in kernels if "tt.dot" in path.with_suffix(".ttir").read_text()]
+    found = [path for path in kernels if has_a_k_loop(path)]
     assert found
     return found
 
@@ -100,7 +106,7 @@ def test_every_tile_of_a_quantised_weight_fits_and_uses_tensor_cores(apart, cach
     gpu, _, instruction = TARGETS[arch]
     tiles = apart(compile_every_quantised_tile, kind, gpu)
     kernels = products(cache, arch)
-    assert len(kernels) == tiles and any(cache.glob("*/_widen_*.json"))
+    assert len(kernels) == tiles + 1 and any(cache.glob("*/_widen_*.json"))
     for kernel in kernels:
         assert instruction in assembly(kernel, arch)
-    assert [spilled_bytes(kernel, arch) for kernel in kernels] == [0] * tiles
+    assert [spilled_bytes(kernel, arch) for kernel in kernels] == [0] * len(kernels)

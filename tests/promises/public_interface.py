@@ -1,5 +1,6 @@
 """Describes kgen's flags and a module's signatures, in the form that interface.json holds."""
 
+import functools
 import inspect
 
 import click
@@ -28,7 +29,7 @@ def flags_of_commands():
 def callables_of(module_path):
     """A module's public functions, its layers' methods, and its shim's function."""
     module, shim = load(module_path), shim_of(module_path)
-    found = {"precompile": load(shim).precompile} if shim.exists() else {}
+    found = {"precompile": _with_its_flags(load(shim).precompile)} if shim.exists() else {}
     for name in module.__all__:
         public = getattr(module, name)
         if inspect.isclass(public):
@@ -37,6 +38,19 @@ def callables_of(module_path):
         elif callable(public):
             found[name] = public
     return found
+
+
+def _with_its_flags(precompile):
+    """A stand-in whose signature also names the keywords that it hands to its op's family."""
+    family = precompile.__self__.family
+    functions = [precompile, family.with_flags]
+    if hasattr(family, "layer"):  # An adapter hands on those that are not its own.
+        functions.append(family.layer.with_flags)
+    shapes, *flags = (x for each in functions for x in inspect.signature(each).parameters.values())
+    keywords = [x.replace(kind=x.KEYWORD_ONLY) for x in flags if x.kind is not x.VAR_KEYWORD]
+    stand_in = functools.partial(precompile)
+    stand_in.__signature__ = inspect.Signature([shapes, *keywords])
+    return stand_in
 
 
 def written_signature(function):

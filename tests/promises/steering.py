@@ -20,7 +20,7 @@ def products_of(module, call, *, arch, sms, shared):
         return tile.m, tile.n, tile.k, tile.warps, tile.stages, tile.tma, tile.persistent
 
     def note_schedule(product, schedule):
-        if schedule and product.is_tunable:
+        if schedule:
             tail = schedule.tail and words(schedule.tail)
             products.append({"tile": words(schedule.tile), "slices": schedule.slices, "tail": tail})
         return schedule

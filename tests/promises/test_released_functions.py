@@ -23,7 +23,7 @@ def whole_numbers(*shape):
 
 
 def named(parameters):
-    """No call can name a `**flags`. What a shim takes that way is in shims.tsv."""
+    """No call can name a `**flags`."""
     return [x for x in parameters if x.kind is not x.VAR_KEYWORD]
 
 

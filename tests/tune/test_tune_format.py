@@ -35,6 +35,7 @@ def test_a_header_of_the_first_release_opens_whole():
     table = next(n for n in ast.parse(module).body if ast.unparse(n).startswith("_TUNED ="))
     assert len(table.value.elts) == len(LINES)
     assert all(len(line) <= 88 for line in module.splitlines()[table.lineno : table.end_lineno])
+    pytest.importorskip("ruff")
     lint = [sys.executable, "-m", "ruff", "check", "--isolated", "-"]
     assert subprocess.run(lint, input=module, text=True).returncode == 0
 

@@ -64,9 +64,13 @@ def _expect_shape(label: str, x: Tensor, shape: Sequence[int]) -> None:
         raise RuntimeError(f"{label} must be {tuple(shape)}, got {tuple(x.shape)}")
 
 
-def _is_shape(x: Any) -> bool:
+def _like_bias(function: str, input: Any, grad: Tensor) -> Tensor:
+    """The bias or, for just its shape, a stand-in whose values nothing may read."""
     sizes = int, torch.SymInt
-    return isinstance(x, tuple | list) and all(isinstance(size, sizes) for size in x)
+    if isinstance(input, tuple | list) and all(isinstance(x, sizes) for x in input):
+        return grad.new_empty(()).expand(input)
+    _expect_dense(function, input=input)
+    return input
 
 
 def _linear_shape(function: str, input: Tensor, name: str, weight: Tensor) -> tuple:
