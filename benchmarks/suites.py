@@ -89,7 +89,8 @@ class Modules:
 
     def target(self, command: str, pointer: bool = False) -> Target:
         spec = parse_command(command)
-        path = self.folder / ("pointer" * pointer) / f"{spec.name}.py"
+        folder = self.folder / "pointer" if pointer else self.folder
+        path = folder / f"{spec.name}.py"
         if self.ready:
             if pointer:
                 raise UsageError("--modules cannot run the suite pointer. Choose others by --suite")

@@ -105,6 +105,8 @@ def _result_dtype(
 
 
 def _number(label: str, x: Any) -> float:
+    if type(x) is float or type(x) is int:  # The usual case, which is on a hot path.
+        return float(x)
     if not isinstance(x, (int, float, Tensor)) and not hasattr(x, "__float__"):
         raise TypeError(f"{label} must be a number, got {type(x)}")
     if isinstance(x, Tensor) and (_needs_gradient(x) or x.numel() != 1):
