@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -65,7 +66,10 @@ def test_a_syntax_error_is_shown_as_python_shows_it():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda x: x.name)
 def test_a_signal_to_the_scan_stops_the_script_and_keeps_the_rows(number):
     SCRIPT.write_text(PRODUCT + "import time\nprint('ready', flush=True)\ntime.sleep(60)")
-    with subprocess.Popen([*SCAN, SCRIPT], start_new_session=True, **PIPES) as scan:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
+    with subprocess.Popen(
+        [*SCAN, SCRIPT], start_new_session=True, preexec_fn=heed, **PIPES
+    ) as scan:
         scan.stdout.readline()
         scan.send_signal(number)
         printed, errors = scan.communicate(timeout=30)

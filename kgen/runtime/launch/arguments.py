@@ -5,7 +5,8 @@ and each call binds them to its own values, which it keeps by name.
 """
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -24,39 +25,34 @@ class _Operand(NamedTuple):
 
 
 class _Argument:
-    """One of the call's values, as it is."""
+    """One of the call's values, as it is. `bind` makes the argument from those."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-
-    def bind(self, values: dict) -> Any:
-        return values[self.name]
+        self.bind: Callable[[dict], Any] = operator.itemgetter(name)
 
 
 class _ByPointer(_Argument):
     """A tensor as its pointer, its last two sizes and its strides."""
 
     def __init__(self, name: str, view: Tensor) -> None:
-        self.name, self.layout = name, (*view.shape[-2:], *view.stride())
-
-    def bind(self, values: dict) -> tuple:
-        return (values[self.name],) + self.layout
+        layout = *view.shape[-2:], *view.stride()
+        self.bind = lambda values: (values[name],) + layout
 
 
 class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Skips Triton's checks on every call: _tma_can_load made them for the plan."""
+    """It skips Triton's checks on every call: _tma_can_load made them for the plan."""
+
+    def __init__(self, base: Tensor, shape: list, strides: list, block: list) -> None:
+        self.base, self.block_shape = base, block
+        self.shape, self.strides = shape, strides
 
 
 class _ByTma(_Argument):
     """A tensor as a TMA descriptor."""
 
     def __init__(self, name: str, shape: Sequence, strides: Sequence, block: list):
-        self.name, self.block = name, block
-        self.shape, self.strides = list(shape), list(strides)
-
-    def bind(self, values: dict) -> _Descriptor:
-        return _Descriptor(values[self.name], self.shape, self.strides, self.block)
+        sizes, steps = list(shape), list(strides)
+        self.bind = lambda values: _Descriptor(values[name], sizes, steps, block)
 
 
 def _in_blocks(operand: _Operand, rows: int, cols: int, tma: bool) -> _Argument:

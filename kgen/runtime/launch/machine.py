@@ -17,6 +17,7 @@ from kgen.runtime.launch.private import (
 from kgen.runtime.planner.cards import _Gpu
 
 _PLAIN = Tensor, torch.nn.Parameter
+_has_torch_function = torch.overrides.has_torch_function
 
 
 class _Machine:
@@ -61,7 +62,7 @@ class _Machine:
             odd = type(x) not in _PLAIN or _C._dispatch_isTensorSubclassLike(x)
             if odd or x.is_nested or x.is_neg() or x._is_zerotensor():
                 return False
-        watched = _is_tracing() or torch.overrides.has_torch_function(tensors)
+        watched = _is_tracing() or _has_torch_function(tensors)
         watched = watched or torch.autograd.profiler._is_profiler_enabled
         return not watched and (cast or not _may_autocast())
 

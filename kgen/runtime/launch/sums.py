@@ -39,4 +39,4 @@ def _vector_shape(shape: Sequence[int], form: str) -> tuple[int, ...]:
     """That of a row or a column which broadcasts to `shape`."""
     if form == "row":
         return *shape[:-1], 1
-    return *(1 for _ in shape[:-1]), shape[-1]
+    return (1,) * (len(shape) - 1) + (shape[-1],)

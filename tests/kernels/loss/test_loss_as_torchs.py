@@ -105,8 +105,9 @@ def test_a_float32_bias(probabilities):
 def test_probabilities_get_a_gradient_and_their_products_are_the_modules_own():
     inputs = call_of(probabilities=True)
     leaves = [x.requires_grad_() for x in inputs.values()]
+    loss = loss_of(ANY_DTYPE)  # A counter knows only the ops that were imported before it.
     with FlopCounterMode(display=False) as counter:
-        found = torch.autograd.grad(loss_of(ANY_DTYPE)(**inputs), leaves)
+        found = torch.autograd.grad(loss(**inputs), leaves)
     assert_close(found, torch.autograd.grad(torchs(**inputs), leaves))
     own = load(ANY_DTYPE).PRODUCT_OPS[-1].overloadpacket
     assert counter.get_flop_counts()["Global"] == {own: 6 * M * N * K}
