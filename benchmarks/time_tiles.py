@@ -1,4 +1,4 @@
-"""Times many tiles on hundreds of shapes, for fit_tiles.py. It needs an H100."""
+"""Times many tiles on hundreds of shapes, for fit_tiles.py. It needs a Hopper card."""
 
 import importlib.util
 import itertools
@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import Any
 
 import click
 import torch
+from pointer import ARCH
+from real_layers import WIDTHS, draw_layer, in_training
 from unlisted import KINDS
 
 from kgen.cases.case import Case
@@ -27,17 +30,49 @@ from kgen.runtime.planner.problems import _Schedule
 from kgen.runtime.planner.tiles import _TILES, _Tile
 
 ROOT = Path(__file__).parents[1]
-SEED = 1001  # Not the one that `make bench` checks the planner with.
-COUNTS = {"medium": 240, "batched": 100, "decode": 60, "tall_k": 25, "models": 50}
-H100 = "sm_90", 132, 232448
-HOT_WINDOW_MS = 14
-LIKELY = 6  # So many of the cost model's best schedules are timed, of each kind.
+SEED = 1001  # Not one that `make bench` checks the planner with.
+COUNTS = {"medium": 170, "batched": 130, "decode": 40, "tall_k": 16, "models": 30, "pointer": 40}
+LAYERS_OF_A_MODEL = 8
+MOST_WORK = 5e11  # Multiply-adds. On larger products the same tile always wins.
+HOT_WINDOW_MS = 8
+LIKELY = 9  # So many of the cost model's best tiles are timed, and half as many cut waves.
 
 # Tiles to time beside the module's own, so that one can join the table with no further run.
 CANDIDATES = (
-    (128, 64, 64, 4, 3, 2, True, True, False),
-    (256, 128, 64, 8, 4, 1, True, True, False),
-    (160, 128, 64, 4, 6, 1, True, False, True),
+    (128, 160, 64, 4, 3, 2, True, False, False),
+    (160, 128, 64, 4, 3, 2, True, False, True),
+    (128, 144, 64, 4, 3, 2, True, False, False),
+    (144, 128, 64, 4, 3, 2, True, False, True),
+    (64, 128, 64, 4, 4, 2, True, True, False),
+    (128, 64, 64, 4, 4, 2, True, True, False),
+    (320, 64, 64, 4, 4, 1, True, False, True),
+    (64, 320, 32, 4, 4, 2, True, False, False),
+    (320, 64, 32, 4, 4, 2, True, False, True),
+    (64, 96, 64, 4, 3, 3, True, False, False),
+    (96, 64, 64, 4, 3, 3, True, False, True),
+    (128, 128, 32, 4, 4, 3, True, False, False),
+    (64, 128, 64, 4, 3, 3, True, False, False),
+    (64, 160, 64, 4, 7, 1, True, False, False),
+    (160, 64, 64, 4, 7, 1, True, False, True),
+    (192, 64, 64, 4, 7, 1, True, False, True),
+    (128, 256, 64, 8, 4, 1, True, False, False),
+    (64, 256, 32, 4, 4, 2, True, True, False),
+    (192, 128, 32, 4, 5, 2, True, False, False),
+    (128, 192, 32, 4, 5, 2, True, False, True),
+    (128, 128, 64, 4, 3, 2, True, False, False),
+    (256, 64, 32, 4, 3, 2, True, True, True),
+    (256, 64, 64, 4, 5, 1, True, False, True),
+    (64, 288, 64, 4, 5, 1, True, False, False),
+    (288, 64, 64, 4, 5, 1, True, False, True),
+    (64, 384, 64, 4, 4, 1, True, False, False),
+    (64, 288, 32, 4, 5, 2, True, False, False),
+    (256, 128, 64, 8, 4, 1, True, False, True),
+    (64, 192, 64, 4, 3, 2, True, False, False),
+    (128, 128, 64, 4, 3, 2, False, False, False),
+    (128, 128, 64, 4, 3, 2, False, True, False),
+    (128, 256, 64, 8, 3, 1, False, False, False),
+    (128, 128, 64, 8, 5, 1, False, False, False),
+    (64, 128, 64, 4, 3, 3, False, False, False),
 )
 
 
@@ -51,6 +86,10 @@ def load(batched: bool) -> Any:
     return module
 
 
+def work_of(case: Case) -> int:
+    return case.m * case.n * (case.k or 1) * (case.batch or 1)
+
+
 def fitting_cases() -> list[Case]:
     random, sheet = Random(SEED), read_sheet(ROOT / "benchmarks/speed-cases.csv")
     cases = [case for case in sheet.cases if case.suite in COUNTS]
@@ -59,27 +98,27 @@ def fitting_cases() -> list[Case]:
         return grain * round(math.exp(random.uniform(math.log(low), math.log(high))) / grain)
 
     def medium() -> Case:
-        while True:
-            m, n, k = between(256, 16384), between(512, 6144, 128), between(512, 6144, 128)
-            if 1e9 < m * n * k < 3e10:
-                return Case(m, n, k, layout=random.choice(("NT", "NN")))
-
-    def batched() -> Case:
-        sizes = (between(64, 1536, random.choice((8, 16, 64, 64))) for _ in "mnk")
-        return Case(*sizes, between(16, 200), random.choice(("NT", "NN")))
+        while not 1e9 < work_of(case := KINDS["medium"](random)) < 3e10:
+            pass
+        return case
 
     def models() -> Case:
-        m, n, k = between(48, 12000), between(1024, 16384, 256), between(768, 8192, 256)
+        m, n, k = between(48, 2048), between(1024, 16384, 256), between(768, 8192, 256)
         return Case(m, n, k, layout="NT")
 
-    draws = {"medium": medium, "batched": batched, "models": models}
+    def pointer() -> Case:
+        return KINDS[random.choice(("medium", "medium", "batched"))](random)
+
+    draws = {"medium": medium, "models": models, "pointer": pointer}
     for suite, count in COUNTS.items():
         draw = draws.get(suite) or partial(KINDS[suite], random)
         cases += [replace(draw(), suite=f"random_{suite}") for _ in range(count)]
+    for widths in [*WIDTHS.values()] * LAYERS_OF_A_MODEL:
+        products = in_training(draw_layer(random, *widths))
+        cases += [replace(case, suite="random_real") for case in products]
     narrow = itertools.product((256, 512, 1024, 2048), (1024, 4096, 14336))
     cases += [Case(1, n, k, layout="NT", suite="narrow") for n, k in narrow]
-    large = sorted({(c.m, c.n, c.k) for c in sheet.cases if c.suite == "large_column"})
-    return cases + [Case(*x, layout="NN", suite="large") for x in large if math.prod(x) < 6e11]
+    return [case for case in dict.fromkeys(cases) if work_of(case) < MOST_WORK]
 
 
 def operands(case: Case, device: str = "cuda") -> list[torch.Tensor]:
@@ -92,10 +131,20 @@ def operands(case: Case, device: str = "cuda") -> list[torch.Tensor]:
     return found
 
 
-def multiply(case: Case) -> Any:
-    return load(True).bmm if case.batch else load(False).mm
+@contextmanager
+def steered(case: Case, choose: Any) -> Iterator[Any]:
+    """Yields the case's function, whose schedule comes from `choose`."""
+    module = load(bool(case.batch))
+    gpu = ARCH if case.suite == "random_pointer" else "sm_90", 132, 232448
+    with tools._pretending(module, gpu), tools._choosing(module, choose):
+        yield module.bmm if case.batch else module.mm
 
 
+def forced(case: Case, schedule: Any) -> Any:
+    return steered(case, lambda product, planned: schedule)
+
+
+@cache
 def problem_of(case: Case) -> Any:
     module, problems = load(bool(case.batch)), []
 
@@ -104,56 +153,72 @@ def problem_of(case: Case) -> Any:
         return planned
 
     with (
-        tools._pretending(module, H100),
+        steered(case, note) as multiply,
         tools._on_meta_tensors(module),
-        tools._choosing(module, note),
         tools._recording(module, lambda *launch: None, run=False),
     ):
-        multiply(case)(*operands(case, "meta"))
+        multiply(*operands(case, "meta"))
     return problems[0]
 
 
 def likely_schedules(case: Case) -> list[Any]:
     """Of a few kinds apart, so that a poor model still shows what each kind can do."""
     problem = problem_of(case)
-    cost, tiles = partial(_cost, problem), map(_Tile._make, CANDIDATES)
-    ranked = sorted(problem.schedules([*_TILES, *tiles]), key=cost)
+    cost, tiles = partial(_cost, problem), dict.fromkeys([*_TILES, *map(_Tile._make, CANDIDATES)])
+    if problem.gpu.card.has_tma:  # A large tile is never faster by pointers.
+        tiles = dict.fromkeys(tile for tile in tiles if tile.tma or tile.m < 64)
+    # As the runtime's own type, and not the module's, they can be sent to other processes.
+    ranked = sorted(map(_Schedule._make, problem.schedules(list(tiles))), key=cost)
+    ranked = [x for x in ranked if cost(x) < 1.5 * cost(ranked[0])]
     whole = [x for x in ranked if x.slices == 1 and not x.tail]
-    found = ranked[:LIKELY] + whole[:LIKELY] + [x for x in whole if x.tile.persistent]
-    return [x for x in dict.fromkeys(found) if cost(x) < 1.5 * cost(ranked[0])]
+    cut = [x for x in ranked if x not in whole and cost(x) < 1.15 * cost(ranked[0])]
+    persistent = [x for x in whole if x.tile.persistent][:4]
+    others = whole[LIKELY : 3 * LIKELY]
+    by_lot = Random(case.shape).sample(others, min(len(others), 3))
+    return list(dict.fromkeys(whole[:LIKELY] + cut[: LIKELY // 2] + persistent + by_lot))
 
 
-def forced(module: Any, schedule: Any) -> Any:
-    return tools._choosing(module, lambda product, planned: schedule)
-
-
-def check(work: list[tuple[Case, tuple]]) -> Iterator[str]:
+def check(work: list[tuple[Case, _Schedule]]) -> Iterator[str]:
     """Compiles schedules, and says which of them fail or give a wrong result."""
-    for case, (tile, slices, tail) in work:
-        module, (a, b) = load(bool(case.batch)), operands(case)
-        schedule = _Schedule(_Tile(*tile), slices, tail and _Tile(*tail))
+    for case, schedule in work:
+        a, b = operands(case)
         try:
-            with forced(module, schedule):
-                error = (multiply(case)(a, b) - a @ b).abs().max().item()
+            with forced(case, schedule) as multiply:
+                error = (multiply(a, b) - a @ b).abs().max().item()
             assert error < 0.05 * a.shape[-1] ** 0.5, f"off by {error}"
         except Exception as failure:
-            yield f"{case.shape} {case.layout} {tile} {slices}: {str(failure)[-300:]}"
+            yield f"{case.shape} {case.layout} {schedule}: {str(failure)[-300:]}"
 
 
-def check_share(share: int) -> list[str]:
-    found = list(check(WORK[share]))
+def check_share(work: list[tuple[Case, _Schedule]]) -> list[str]:
+    found = list(check(work))
     torch.cuda.empty_cache()
     return found
 
 
-WORK: list[list] = []
+def compile_and_check(planned: list[tuple[Case, list]]) -> None:
+    # One case for each kernel, grouped so that none is built twice.
+    kernels: dict[tuple, dict] = {}
+    for case, schedules in planned:
+        for schedule in schedules:
+            edges = case.n % 16, (case.k or 0) % 16, case.m <= 64, case.m % 16 > 0
+            kind = schedule.slices > 1, schedule.tail, problem_of(case)[5:], edges
+            group = schedule.tile, bool(case.batch), case.layout
+            kernels.setdefault(group, {})[kind] = case, schedule
+    shares = sorted((list(x.values()) for x in kernels.values()), key=len, reverse=True)
+    # Forked before CUDA starts, the workers need not import torch again.
+    with multiprocessing.get_context("fork").Pool(os.cpu_count()) as pool:
+        for failures in pool.imap_unordered(check_share, shares):
+            for failure in failures:
+                click.echo(failure)
 
 
 def time_case(case: Case, schedules: list[Any]) -> dict[str, Any]:
-    module, sets = load(bool(case.batch)), [operands(case)]
-    count = min(math.ceil(ROTATION_BYTES / sum(x.nbytes for x in sets[0])), 24)
+    sets = [operands(case)]
+    read = sum(x.nbytes for x in sets[0])
+    count = min(math.ceil(ROTATION_BYTES / read), 24)
     sets += [[x.clone() for x in sets[0]] for _ in range(count - 1)]
-    sets *= math.ceil(min(8, 3e11 / (case.m * case.n * case.k * (case.batch or 1))) / count)
+    sets *= math.ceil(min(8, 3e11 / work_of(case)) / count)
 
     def graph_of(function: Any) -> torch.cuda.CUDAGraph:
         return capture([partial(function, *each) for each in sets])
@@ -161,23 +226,21 @@ def time_case(case: Case, schedules: list[Any]) -> dict[str, Any]:
     graphs: dict[Any, torch.cuda.CUDAGraph] = {None: graph_of(torch.matmul)}
     for schedule in schedules:
         try:
-            with forced(module, schedule):
-                graphs[schedule] = graph_of(multiply(case))
+            with forced(case, schedule) as multiply:
+                graphs[schedule] = graph_of(multiply)
         except Exception as failure:
             click.echo(f"{case.shape} {schedule}: {str(failure)[-100:]}")
     # A card that is kept busy lowers its clock, the more so for a tile that wastes power.
-    flops = 2 * case.m * case.n * case.k * (case.batch or 1)
-    window_ms = HOT_WINDOW_MS if flops > 150 * sum(x.nbytes for x in sets[0]) > 5e8 else 1
-    ms = dict.fromkeys(graphs, 0.0)
-    replays = {key: math.ceil(window_ms / replay_ms(graph, 2)) for key, graph in graphs.items()}
-    replay_ms(graphs[None], replays[None])
-    for key in [*graphs, *reversed(graphs)]:
-        ms[key] += replay_ms(graphs[key], replays[key]) / 2
-    torch_ns, *others = (round(1e6 * each / len(sets)) for each in ms.values())
-    times = [[*schedule, ns] for schedule, ns in zip(list(graphs)[1:], others, strict=True)]
+    window_ms = HOT_WINDOW_MS if work_of(case) > 75 * read > 2.5e8 else 1
+    replays = {key: math.ceil(window_ms / replay_ms(graph, 1)) for key, graph in graphs.items()}
+    replay_ms(graphs[None], 4 * replays[None])
+    ns = dict.fromkeys(graphs, 0)
+    for _ in range(2):  # Each inherits the clock of the one before it, so they are shuffled.
+        for key in Random().sample(list(graphs), len(graphs)):
+            ns[key] += round(1e6 * replay_ms(graphs[key], replays[key]) / len(sets) / 2)
     sizes = case.batch, case.m, case.n, case.k
-    found = {"suite": case.suite, "sizes": sizes, "layout": case.layout, "times": times}
-    return found | {"problem": problem_of(case), "torch": [torch_ns]}
+    found = {"suite": case.suite, "sizes": sizes, "layout": case.layout, "torch": ns.pop(None)}
+    return found | {"problem": problem_of(case), "times": [[*x, ns[x]] for x in ns]}
 
 
 @click.command(help=__doc__)
@@ -186,21 +249,8 @@ def time_case(case: Case, schedules: list[Any]) -> dict[str, Any]:
 def main(record: Any, suite: str) -> None:
     cases = [case for case in fitting_cases() if str(case.suite).endswith(suite)]
     planned = [(case, likely_schedules(case)) for case in cases]
-    # One case for each kernel, grouped so that none is built twice.
-    kernels: dict[tuple, dict] = {}
-    for case, schedules in planned:
-        for tile, slices, tail in schedules:
-            edges = case.n % 16, case.m <= 64, case.m % 16 > 0
-            kind = slices > 1, tail, problem_of(case)[5:], edges
-            plain = tuple(tile), slices, tail and tuple(tail)
-            kernels.setdefault((tile, bool(case.batch), case.layout), {})[kind] = case, plain
-    WORK.extend(sorted((list(x.values()) for x in kernels.values()), key=len, reverse=True))
     click.echo(f"{len(planned)} cases, {sum(len(x) for _, x in planned)} schedules")
-    # Forked before CUDA starts, the workers need not import torch again.
-    with multiprocessing.get_context("fork").Pool(os.cpu_count()) as pool:
-        for failures in pool.imap_unordered(check_share, range(len(WORK))):
-            for failure in failures:
-                click.echo(failure)
+    compile_and_check(planned)
     click.echo("Compiled")
     Random(SEED).shuffle(planned)  # So that a run that is cut short has every suite.
     for case, schedules in planned:

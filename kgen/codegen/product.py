@@ -128,23 +128,27 @@ class Product:
     may_store_raw_sums: bool = True  # Whether its ending might store a block unchanged.
 
     @property
+    def result_sizes(self) -> list[str]:
+        return ["B", "M", "N"] if self.is_batched else ["M", "N"]
+
+    @property
     def tile_parameters(self) -> list[str]:
         variables = [*self.loop.operands, "out", "narrow_out", *self.ending.variables]
         constants = ["TILE", *self.loop.constants, "PIECES", "GRAIN", "STRIP"]
         constants += self.ending.constants
         if self.overlap:
             constants.append("OVERLAP")
-        return self._parameters(variables, ["M", "N", "K", "first", "tiles"], constants)
+        return self._parameters(variables, ["K", "first", "tiles"], constants)
 
     @property
     def slice_parameters(self) -> list[str]:
-        sizes = ["M", "N", "K", "first", "tiles", "slice_k"]
+        sizes = ["K", "first", "tiles", "slice_k"]
         constants = ["TILE", *self.loop.constants]
         return self._parameters([*self.loop.operands, "partials"], sizes, constants)
 
     @property
     def sum_parameters(self) -> list[str]:
-        sizes = ["M", "N", "BM", "BN", "first", "tiles", "slices"]
+        sizes = ["BM", "BN", "first", "tiles", "slices"]
         variables = ["partials", "out", *self.ending.variables]
         return self._parameters(variables, sizes, self.ending.constants)
 
@@ -167,7 +171,7 @@ class Product:
     ) -> list[str]:
         if self.has_live_count:
             variables, constants = [*variables, "live"], [*constants, "ALONG_K"]
-        return [*variables, *sizes, *as_constants([*constants, "PDL"])]
+        return [*variables, *self.result_sizes, *sizes, *as_constants([*constants, "PDL"])]
 
 
 @dataclass(frozen=True)

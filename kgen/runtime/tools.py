@@ -5,6 +5,8 @@ So the shim, `kgen tune` and the tests replace parts of that one object, and not
 else.
 """
 
+import math
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -20,15 +22,20 @@ def _replaced(module: Any, **parts: Any) -> Any:
     return mock.patch.multiple(_machine_of(module), **parts)
 
 
+def _planning_afresh(module: Any, **parts: Any) -> Any:
+    """The same for parts that plans depend on."""
+    return _replaced(module, plans=OrderedDict(), **parts)
+
+
 def _pretending(module: Any, gpu: tuple[str, int, int]) -> Any:
     """The module plans for this architecture, number of SMs and shared memory."""
     described = getattr(module, "_rt", module)._Gpu(*gpu)
-    return _replaced(module, gpu=lambda function, device: described, plans={})
+    return _planning_afresh(module, gpu=lambda function, device: described)
 
 
 def _on_meta_tensors(module: Any) -> Any:
     """The module takes tensors that have no memory for real ones."""
-    return _replaced(module, is_direct=lambda tensors, cast=False: True, plans={})
+    return _planning_afresh(module, is_direct=lambda tensors, cast=False: True)
 
 
 def _recording(module: Any, record: Callable[[Any, list], None], *, run: bool) -> Any:
@@ -53,7 +60,8 @@ def _choosing(module: Any, choose: Callable[[Any, Any], Any]) -> Any:
     def chained(product: Any, planned: Any) -> Any:
         return choose(product, real(product, planned))
 
-    return _replaced(module, choose=chained, plans={})
+    # With no plans for ranges, `choose` sees only the sizes of real calls.
+    return _planning_afresh(module, choose=chained, layouts_before_ranges=math.inf)
 
 
 def _retune(module: Any, rows: tuple) -> None:

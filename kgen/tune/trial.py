@@ -15,6 +15,7 @@ from kgen.codegen import tuned_table
 from kgen.codegen.render import formatted, render_module
 from kgen.measure.contenders import contender, load_module, step
 from kgen.measure.inputs import make_grad, make_inputs
+from kgen.runtime.planner.problems import _coarse
 from kgen.runtime.planner.tiles import _Tile
 from kgen.runtime.planner.tuned import _Tuned
 from kgen.runtime.tools import _choosing, _recording, _retune
@@ -55,7 +56,7 @@ class Task:
         return int(self.problem.gpu.shared)
 
     def entry(self, schedule: Schedule) -> Entry:
-        return Entry(self.product, range(self.product.m, self.problem.m + 1), schedule)
+        return Entry(self.product, range(self.product.m, _coarse(self.problem.m) + 1), schedule)
 
     def trying(self, schedule: Schedule | None) -> Job:
         """The job with this product on `schedule`, or on the planner's own for None."""

@@ -170,7 +170,7 @@ def poisoned(module):
     real = tools._machine_of(module).allocator
     with (
         mock.patch.object(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty)),
-        tools._replaced(module, allocator=lambda device: poisoning(real(device)), plans={}),
+        tools._planning_afresh(module, allocator=lambda device: poisoning(real(device))),
     ):
         yield
 
@@ -179,7 +179,7 @@ def poisoned(module):
 def pretending(module, **description):
     """Changes the `arch`, `sms` or `shared` that the planner sees."""
     real = tools._machine_of(module).gpu
-    with tools._replaced(module, gpu=lambda *x: real(*x)._replace(**description), plans={}):
+    with tools._planning_afresh(module, gpu=lambda *x: real(*x)._replace(**description)):
         yield
 
 

@@ -15,8 +15,9 @@ from kgen.runtime.launch.arguments import (
     _Operand,
     _tma_can_load,
 )
-from kgen.runtime.launch.plan import _launch_over, _Module, _Plan, _run_plan
+from kgen.runtime.launch.plan import _launch_over, _Module, _Plan
 from kgen.runtime.launch.product import _aligned_copy, _Product
+from kgen.runtime.launch.running import _run_plan
 from kgen.runtime.torch_ops.checks import _FLOATS, _expect
 
 

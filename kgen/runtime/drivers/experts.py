@@ -22,9 +22,10 @@ from kgen.runtime.launch.plan import (
     _may_approximate,
     _Module,
     _Plan,
-    _run_plan,
 )
 from kgen.runtime.launch.product import _choose, _Product
+from kgen.runtime.launch.running import _run_plan
+from kgen.runtime.planner.problems import _rounded
 from kgen.runtime.planner.tiles import _Tile
 from kgen.runtime.torch_ops.checks import (
     _FLOATS,
@@ -136,9 +137,9 @@ class _ExpertLayer:
         plan, (top, m, n) = _Plan(self.module, parts.device), parts.shape
         out = plan.allocate("out", (m, n), parts.dtype)
         tensors = {"parts": parts, "index": index, "weights": weights, "out": out}
-        sizes = {"G": groups, "top": top, "M": m, "N": n}
+        sizes = {"G": groups, "top": top, "M": _rounded(m), "N": n}
         rows, cols = 4, 512  # Long rows read fastest.
-        programs = triton.cdiv(m, rows) * triton.cdiv(n, cols)
+        programs = triton.cdiv(sizes["M"], rows) * triton.cdiv(n, cols)
         plan.launch(_combine_kernel, programs, {}, BM=rows, BN=cols, **sizes, **tensors)
         return plan
 

@@ -18,12 +18,12 @@ from kgen.runtime.launch.plan import (
     _may_approximate,
     _Module,
     _Plan,
-    _run_plan,
 )
 from kgen.runtime.launch.product import _choose, _describe
+from kgen.runtime.launch.running import _run_plan
 from kgen.runtime.launch.tiling import _Kernels, _launch_product
 from kgen.runtime.planner.chunks import _chunk_rows, _padded
-from kgen.runtime.planner.problems import _OneBlockProblem
+from kgen.runtime.planner.problems import _OneBlockProblem, _rounded
 from kgen.runtime.torch_ops.gradients import _needs_gradient, _refuse_training
 from kgen.runtime.torch_ops.op import _Op
 
@@ -153,9 +153,8 @@ class _Head:
         _launch_product(product, schedule, self.logits_kernels)
 
         named |= {"out": out, "losses": losses, "strips": strips}
-        plan.launch(
-            self.rows_kernel, triton.cdiv(m, 16), {"num_warps": 8}, ROWS=16, **named
-        )
+        m = named["M"] = _rounded(m)  # Masks cut off the extra rows.
+        plan.launch(self.rows_kernel, m // 16, {"num_warps": 8}, ROWS=16, **named)
         if out is not None:
             named |= {"slopes": slopes, "ROWS": 32, "COLS": 4096, "STRIP": strip}
             programs = triton.cdiv(m, named["ROWS"]) * triton.cdiv(v, named["COLS"])

@@ -19,7 +19,8 @@ from kgen.runtime.drivers.head import (
 )
 from kgen.runtime.drivers.loss_checks import _expect_words
 from kgen.runtime.kernels.softmax import _GRAD_SCALE, _restore_kernel, _scale_kernel
-from kgen.runtime.launch.plan import _launch_over, _Plan, _run_plan
+from kgen.runtime.launch.plan import _launch_over, _Plan
+from kgen.runtime.launch.running import _run_plan
 from kgen.runtime.planner.chunks import _padded
 from kgen.runtime.torch_ops.gradients import _may_train, _refuse_training
 from kgen.runtime.torch_ops.op import _Op

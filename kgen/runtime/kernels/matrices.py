@@ -12,9 +12,11 @@ import triton.language as tl
 def _locate(matrix, row, col, ROWS, COLS):
     """The 64-bit addresses of a block of a strided matrix, and which are inside it."""
     base, height, width, row_stride, col_stride = matrix
-    rows, cols = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
-    pointers = base + rows.to(tl.int64) * row_stride + cols.to(tl.int64) * col_stride
-    return pointers, (rows < height) & (cols < width)
+    rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
+    # Kept apart from the corner, the offsets are computed once for a whole K loop.
+    offsets = rows.to(tl.int64) * row_stride + cols.to(tl.int64) * col_stride
+    corner = tl.cast(row, tl.int64) * row_stride + tl.cast(col, tl.int64) * col_stride
+    return base + corner + offsets, (rows < height - row) & (cols < width - col)
 
 
 @triton.jit

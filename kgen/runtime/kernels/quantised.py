@@ -61,3 +61,35 @@ def _multiply_quantised(input, weight, scale, m, n, start, stop, TILE, SCALES, D
         for i in tl.static_range(GROUPS):
             acc += DOT(ws[i], xs[i], SCALES) * scales[i].to(tl.float32)
     return (acc.T * SCALES.gain,)
+
+
+@triton.jit
+def _multiply_scaled(input, weight, scale, m, n, start, stop, TILE, SCALES, VALUES):
+    """For a tile with no registers left for a group's sums: it scales the weight.
+
+    VALUES gives the weight / SCALES.gain, exactly and in the input's dtype.
+    """
+    PARTS: tl.constexpr = TILE.k // 32  # No group is narrower than one.
+    parts = 32 * tl.arange(0, PARTS)[None, :]
+    acc = tl.zeros((TILE.n, TILE.m), tl.float32)
+    coming = _load_scales(scale, n, (start + parts) // SCALES.width, TILE.n, 1, SCALES)
+    for k in range(start, tl.maximum(stop, start + 1), TILE.k):
+        x = _load(input, m, k, TILE.m, TILE.k)
+        w = _load(weight, n, k // SCALES.per_item, TILE.n, TILE.k // SCALES.per_item)
+        w = VALUES(w, x.dtype, SCALES)
+        if not SCALES.by_row:
+            scales, groups = coming, (k + TILE.k + parts) // SCALES.width
+            coming = _load_scales(scale, n, groups, TILE.n, 1, SCALES)
+            if scales.dtype != x.dtype:
+                scales = scales.to(tl.float32)
+            # In any other shape, the product would pass through shared memory.
+            w = (w * SCALES.gain).reshape(TILE.n, PARTS, 32) * scales[:, :, None]
+            w = w.to(x.dtype).reshape(TILE.n, TILE.k)
+        acc = tl.dot(w, x.T, acc)
+        # Any use of the sums waits for wgmma. With none, Triton 3.6 lets the next step
+        # overwrite `w` while the tensor cores still read it.
+        if SCALES.has_wgmma:
+            acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
+    if SCALES.by_row:
+        acc *= _load_scales(scale, n, 0, TILE.n, 1, SCALES).to(tl.float32) * SCALES.gain
+    return (acc.T,)

@@ -128,13 +128,13 @@ def _join_strips(
         _store(gains, m, 0, tl.where(ready, 0, mass * _GRAD_SCALE / total))
 
 
-@triton.jit(do_not_specialize=["V"])
+@triton.jit(do_not_specialize=["M", "V"])
 def _mend_kernel(
-    out, slopes, units, steepest, target, class_weight, shifts, peaks, gains, live, V,
-    smoothing, ROWS: tl.constexpr, COLS: tl.constexpr, STRIP: tl.constexpr,
+    out, slopes, units, steepest, target, class_weight, shifts, peaks, gains, live, M,
+    V, smoothing, ROWS: tl.constexpr, COLS: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
     """Turns terms into the gradient itself, in the rows that have a gain."""
-    m, first = _tile_origin(tl.program_id(0), out[1], V, ROWS, COLS, BAND=1)
+    m, first = _tile_origin(tl.program_id(0), M, V, ROWS, COLS, BAND=1)
     if m >= tl.load(live[0]):
         return
     gain, peak = _load(gains, m, 0, ROWS, 1), _load(peaks, m, 0, ROWS, 1)

@@ -26,6 +26,12 @@ def _batched_origin(tile, M, N, BM, BN, PIECES=1, GRAIN=0, BAND=16):
 
 
 @triton.jit
+def _count_tiles(M, N, BM, BN, B=1):
+    """A plan serves a range of sizes, so it may launch programs for more than these."""
+    return B * tl.cdiv(M, BM) * tl.cdiv(N, BN)
+
+
+@triton.jit
 def _block_origin(m, n, i, TILE):
     """Of block i of the tile at (m, n). The wide blocks come before the narrow ones."""
     down = (i if i < TILE.parts else i - TILE.parts) * TILE.rows
@@ -58,11 +64,10 @@ def _detached(acc, out):
 
 
 @triton.jit
-def _live_part(live, M, N, K, BM, BN, ALONG_K=False):
-    """A product's M, K and tiles, once the tokens past the first `live` are cut off."""
+def _live_part(live, M, K, ALONG_K=False):
+    """A product's M and K, once the tokens past the first `live` are cut off."""
     tokens = tl.load(live[0])
     if ALONG_K:
-        K = tl.minimum(K, tokens)
+        return tl.where(tokens > 0, M, 0), tl.minimum(K, tokens)
     else:
-        M = tl.minimum(M, tokens)
-    return M, K, tl.where(tokens > 0, tl.cdiv(M, BM) * tl.cdiv(N, BN), 0)
+        return tl.minimum(M, tokens), K

@@ -5,12 +5,13 @@ and each call binds them to its own values, which it keeps by name.
 """
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+_Sizes = tuple[int, ...]
 
 
 class _Operand(NamedTuple):
@@ -25,34 +26,42 @@ class _Operand(NamedTuple):
 
 
 class _Argument:
-    """One of the call's values, as it is. `bind` makes the argument from those."""
+    """One of the call's values, as it is. `facts` and `sizes` are as in a _Step."""
 
-    def __init__(self, name: str) -> None:
-        self.bind: Callable[[dict], Any] = operator.itemgetter(name)
+    def __init__(self, name: str, sizes: _Sizes = (), block: Sequence = ()) -> None:
+        self.name, self.sizes, self.block = name, sizes, block
+        self.facts = type(self), name, block
+
+    def bind(self, values: dict, sizes: _Sizes) -> Any:
+        return values[self.name]
 
 
 class _ByPointer(_Argument):
     """A tensor as its pointer, its last two sizes and its strides."""
 
     def __init__(self, name: str, view: Tensor) -> None:
-        layout = *view.shape[-2:], *view.stride()
-        self.bind = lambda values: (values[name],) + layout
+        super().__init__(name, (*view.shape[-2:], *view.stride()))
+
+    def bind(self, values: dict, sizes: _Sizes) -> Any:
+        return (values[self.name],) + sizes
 
 
 class _Descriptor(TensorDescriptor):
     """It skips Triton's checks on every call: _tma_can_load made them for the plan."""
 
-    def __init__(self, base: Tensor, shape: list, strides: list, block: list) -> None:
-        self.base, self.block_shape = base, block
-        self.shape, self.strides = shape, strides
+    def __init__(self, base: Tensor, sizes: _Sizes, block: Sequence) -> None:
+        self.base, self.block_shape, rank = base, block, len(block)
+        self.shape, self.strides = sizes[:rank], sizes[rank:]
 
 
 class _ByTma(_Argument):
     """A tensor as a TMA descriptor."""
 
     def __init__(self, name: str, shape: Sequence, strides: Sequence, block: list):
-        sizes, steps = list(shape), list(strides)
-        self.bind = lambda values: _Descriptor(values[name], sizes, steps, block)
+        super().__init__(name, (*shape, *strides), block)
+
+    def bind(self, values: dict, sizes: _Sizes) -> Any:
+        return _Descriptor(values[self.name], sizes, self.block)
 
 
 def _in_blocks(operand: _Operand, rows: int, cols: int, tma: bool) -> _Argument:

@@ -127,7 +127,8 @@ class _Groups:
             entries, entry_rows = groups, 0
             tiles = entries * triton.cdiv(self.m, tile.m)
         else:
-            entries = min(self.rows, self.rows // tile.m + groups) + 1
+            rows = _coarse(self.rows)
+            entries = min(rows, rows // tile.m + groups) + 1
             entry_rows, tiles = tile.m, entries
         plan.allocate("table", (1 + 3 * entries,), torch.int32)
         table = {"offs": self.offs[None], "G": groups, "rows": self.rows}

@@ -1,5 +1,6 @@
 """The machine"""
 
+import collections
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +25,9 @@ class _Machine:
     """All that this file asks of the machine, and so all that a tool may replace."""
 
     def __init__(self) -> None:
-        self.plans: dict[tuple, Any] = {}  # By the layouts of a call's tensors.
+        self.plans: collections.OrderedDict = collections.OrderedDict()  # By layout.
+        # So many layouts that differ only in their rows each get a plan of their own.
+        self.layouts_before_ranges: float = 8
         self.tuned: tuple | None = None  # In place of the module's own tuning.
         self.most_widened = 2**27  # Bytes of a quantised weight, in a forward pass.
         self.thread = threading.local()

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from kgen.runtime.launch.arguments import _ByPointer
 from kgen.runtime.launch.machine import _machine
-from kgen.runtime.launch.private import _current_device
-from kgen.runtime.launch.steps import _Allocate, _Derive, _Launch, _Step
+from kgen.runtime.launch.steps import _Allocate, _CopyRows, _Derive, _Launch, _Step
+from kgen.runtime.planner.problems import _Problem, _rounded
 
 
 class _Module(NamedTuple):
@@ -37,6 +37,7 @@ class _Plan:
         self.module, self.device = module, device
         self.gpu = _machine.gpu(module.function, device)
         self.steps: list[_Step] = []
+        self.problems: list[_Problem] = []  # What the planner was asked.
         self.options = {"enable_fp_fusion": True}  # For Triton's compiler.
 
     def allocate(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -66,42 +67,15 @@ class _Plan:
         return launch
 
 
-def _run_plan(make_plan: Callable, tensors: dict, options: tuple, values: dict) -> dict:
-    """Returns the call's values: those given, its tensors, and what the steps added.
-
-    A layout is all that Triton specialises a kernel on.
-    """
-    key: tuple = (make_plan, options)
-    for x in tensors.values():
-        if x is not None:
-            address = x.data_ptr()
-            # Freed memory is at null plus an offset.
-            if address < 2**36 and x.numel() and not x.untyped_storage().nbytes():
-                raise RuntimeError("a tensor's memory has been freed")
-            x = x.shape, x.stride(), x.dtype, x.get_device(), address % 16
-        key += (x,)
-    if (plan := _machine.plans.get(key)) is None:
-        if len(_machine.plans) >= 1024:
-            _machine.plans.clear()
-        plan = _machine.plans[key] = make_plan(*tensors.values(), *options)
-    if (device := plan.device.index) is not None:
-        if device != _current_device():
-            with torch.cuda.device(device):
-                return _run_plan(make_plan, tensors, options, values)
-        if not vars(_machine.thread):  # A new thread has no CUDA context yet.
-            torch.cuda.set_device(device)
-            _machine.thread.has_context = True
-    values |= tensors
-    for step in plan.steps:
-        step.run(values)
-    return values
-
-
 def _allocate_zeros(plan: _Plan, name: str, shape: Sequence[int]) -> Tensor:
     """In float32, for atomic adds."""
-    device = plan.device
-    plan.derive(name, lambda _: torch.zeros(shape, dtype=torch.float32, device=device))
-    return torch.empty(shape, dtype=torch.float32, device="meta")
+    like, device = torch.empty(shape, dtype=torch.float32, device="meta"), plan.device
+
+    def make(shape: Sequence[int], strides: Sequence, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    plan.steps.append(_Allocate(name, like, make))
+    return like
 
 
 def _may_approximate(plan: _Plan, dtype: torch.dtype) -> bool:
@@ -123,8 +97,8 @@ def _as_matrix(
     width = x.shape[-1] if x.dim() else 1
     wide, rows = (*shape[:-1], width), (math.prod(shape[:-1]), width)
     view = x.expand(wide).reshape(rows)
-    if view.data_ptr() != x.data_ptr():
-        plan.derive(name, lambda values: values[name].expand(wide).reshape(rows))
+    if view.untyped_storage() is not x.untyped_storage():
+        plan.steps.append(_CopyRows(name, wide))
     return _in_form(view.expand(rows[0], shape[-1]), form)
 
 
@@ -144,7 +118,8 @@ def _elementwise_block(width: int) -> tuple[int, int]:
 def _launch_over(
     plan: _Plan, kernel: Any, shape: Sequence[int], /, **named: Any
 ) -> None:
-    """Launches an elementwise kernel over all of `shape`."""
-    (*batch, m, n), (rows, cols) = shape, _elementwise_block(shape[-1])
+    """Launches an elementwise kernel over `shape`. Masks cut off the extra rows."""
+    batch, m, n = shape[:-2], _rounded(shape[-2]), shape[-1]
+    rows, cols = _elementwise_block(n)
     programs = math.prod(batch) * triton.cdiv(m, rows) * triton.cdiv(n, cols)
     plan.launch(kernel, programs, {"num_warps": 8}, M=m, N=n, BM=rows, BN=cols, **named)

@@ -18,7 +18,7 @@ from kgen.runtime.launch.ending import _Ending
 from kgen.runtime.launch.machine import _machine
 from kgen.runtime.launch.plan import _launch_over, _Plan
 from kgen.runtime.planner.costs import _cheapest, _cost
-from kgen.runtime.planner.problems import _coarse, _Problem, _Schedule
+from kgen.runtime.planner.problems import _Problem, _rounded, _Schedule
 from kgen.runtime.planner.tiles import _TILES, _Tile
 
 
@@ -29,6 +29,7 @@ class _Product:
         self, ending: _Ending, problem: _Problem, a: Tensor, b: Tensor
     ) -> None:
         self.plan, self.problem = ending.plan, problem
+        self.plan.problems.append(problem)
         self.a, self.b = _Operand("a", a), _Operand("b", b)
         self.ends = ending.matrices  # TMA may take these,
         self.arguments = ending.others  # and kernels get these as they are.
@@ -54,7 +55,7 @@ def _problem_of(ending: _Ending, a: Tensor, b: Tensor) -> _Problem:
     sizes = a.shape[-2], b.shape[-1], a.shape[-1]
     if max(sizes) > 2**31 - 2**12:  # A tile's far edge must fit in 32 bits.
         raise RuntimeError(f"a product's size exceeds 2**31 - 2**12 in {sizes}")
-    batch, (m, n, k) = _coarse(math.prod(a.shape[:-2]), 1), map(_coarse, sizes)
+    batch, (m, n, k) = _rounded(math.prod(a.shape[:-2]), 1), map(_rounded, sizes)
     copies = tuple(not _tma_can_load(x.mT if _is_transposed(x) else x) for x in (a, b))
     # Triton knows of a stride only whether it is 1 or a multiple of 16.
     aligned = not any(copies) and all(s % 16 < 2 for s in a.stride() + b.stride())

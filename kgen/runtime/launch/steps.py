@@ -5,33 +5,51 @@ from typing import Any
 
 from torch import Tensor
 
-from kgen.runtime.launch.arguments import _Argument
+from kgen.runtime.launch.arguments import _Argument, _Sizes
 from kgen.runtime.launch.machine import _machine
 
 
 class _Step:
-    def run(self, values: dict) -> None:
+    """Two steps with equal `facts` differ only in their `sizes`. So given the other's
+    sizes, each does the other's work.
+    """
+
+    facts: tuple
+    sizes: _Sizes = ()
+
+    def run(self, values: dict, sizes: _Sizes) -> None:
         raise NotImplementedError
 
 
 class _Allocate(_Step):
-    """Adds an empty tensor to the call's values."""
+    """Adds a new tensor to the call's values."""
 
     def __init__(self, name: str, like: Tensor, make: Callable[..., Tensor]) -> None:
-        self.name, self.make = name, make
-        self.layout = tuple(like.shape), like.stride(), like.dtype
+        self.name, self.make, self.rank, self.dtype = name, make, like.dim(), like.dtype
+        self.facts, self.sizes = (name, like.dtype), (*like.shape, *like.stride())
 
-    def run(self, values: dict) -> None:
-        values[self.name] = self.make(*self.layout)
+    def run(self, values: dict, sizes: _Sizes) -> None:
+        rank = self.rank
+        values[self.name] = self.make(sizes[:rank], sizes[rank:], self.dtype)
+
+
+class _CopyRows(_Step):
+    """Replaces a tensor by a matrix, whose rows are its leading dimensions."""
+
+    def __init__(self, name: str, broadcast_shape: _Sizes) -> None:
+        self.name, self.facts, self.sizes = name, (name,), broadcast_shape
+
+    def run(self, values: dict, sizes: _Sizes) -> None:
+        values[self.name] = values[self.name].expand(sizes).flatten(0, -2)
 
 
 class _Derive(_Step):
     """Adds what torch's own ops make of the call's values."""
 
     def __init__(self, name: str, function: Callable[[dict], Any]) -> None:
-        self.name, self.function = name, function
+        self.name, self.function = self.facts = name, function
 
-    def run(self, values: dict) -> None:
+    def run(self, values: dict, sizes: _Sizes) -> None:
         values[self.name] = self.function(values)
 
 
@@ -39,9 +57,9 @@ class _Exchange(_Step):
     """Gives two of the call's values each other's names."""
 
     def __init__(self, one: str, other: str) -> None:
-        self.one, self.other = one, other
+        self.one, self.other = self.facts = one, other
 
-    def run(self, values: dict) -> None:
+    def run(self, values: dict, sizes: _Sizes) -> None:
         values[self.one], values[self.other] = values[self.other], values[self.one]
 
 
@@ -50,15 +68,30 @@ class _Launch(_Step):
         self, kernel: Any, programs: int, options: dict, args: list, device: int | None
     ) -> None:
         self.kernel, self.programs, self.options = kernel, programs, options
-        self.args, self.device = args, device
-        self.binders = [
-            (i, x.bind) for i, x in enumerate(args) if isinstance(x, _Argument)
-        ]
+        self.device = device
         self.tf32_operands = 0  # How many of its descriptors must round to TF32.
         self.compiled = None  # From its first run on.
 
-    def run(self, values: dict) -> None:
-        args = self.args.copy()
-        for i, bind in self.binders:
-            args[i] = bind(values)
+        self.fixed: list = [None] * len(args)  # The arguments that no call changes,
+        self.numbers: list[tuple[int, int]] = []  # those that are one of `sizes`,
+        self.binders: list[tuple[int, Callable, slice]] = []  # and the others.
+        for i, x in enumerate(args):
+            start = len(self.sizes)
+            if isinstance(x, _Argument):
+                self.sizes += x.sizes
+                self.binders.append((i, x.bind, slice(start, len(self.sizes))))
+                self.fixed[i] = x.facts
+            elif type(x) is int:
+                self.sizes += (x,)
+                self.numbers.append((i, start))
+            else:
+                self.fixed[i] = x
+        self.facts = kernel, programs, options, self.fixed
+
+    def run(self, values: dict, sizes: _Sizes) -> None:
+        args = self.fixed.copy()
+        for i, place in self.numbers:
+            args[i] = sizes[place]
+        for i, bind, part in self.binders:
+            args[i] = bind(values, sizes[part])
         _machine.launch(self, args, self.device)

@@ -8,6 +8,7 @@ import triton
 from torch import Tensor
 
 from kgen.runtime.launch.plan import _allocate_zeros, _elementwise_block, _Plan
+from kgen.runtime.planner.problems import _rounded
 
 
 def _plan_sums(
@@ -19,7 +20,7 @@ def _plan_sums(
     """
     axis, other = (-1, -2) if form == "row" else (-2, -1)
     block = _elementwise_block(shape[-1])
-    slots = triton.cdiv(shape[axis], block[axis]) if ordered else 1
+    slots = triton.cdiv(_rounded(shape[axis]), block[axis]) if ordered else 1
     vector = [*shape[:-2], shape[other]]
     _allocate_zeros(plan, name, (slots, *vector))
     strides = [vector[-1], 1, 1][-len(shape) :]

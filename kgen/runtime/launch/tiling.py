@@ -15,7 +15,7 @@ from kgen.runtime.launch.arguments import (
     _Operand,
 )
 from kgen.runtime.launch.product import _is_worth_tma, _Product
-from kgen.runtime.planner.problems import _Schedule
+from kgen.runtime.planner.problems import _rounded, _Schedule
 from kgen.runtime.planner.tiles import _Tile
 
 
@@ -96,7 +96,8 @@ def _launch_product(product: _Product, schedule: _Schedule, kernels: _Kernels) -
     if tile.tma and problem.copies[1]:
         product.b = product.realign(product, kernels, product.b)
     (*batch, m, n), k = product.ends["out"].shape, product.arguments["K"]
-    product.arguments |= {"M": m, "N": n, "PDL": plan.gpu.card.has_pdl}
+    product.arguments |= {"B": math.prod(batch), "M": m, "N": n}
+    product.arguments["PDL"] = plan.gpu.card.has_pdl
     options = dict(plan.gpu.card.options)
 
     def launch(kernel: Any, part: _Tile, programs: int, **tiles: Any) -> None:
@@ -111,6 +112,8 @@ def _launch_product(product: _Product, schedule: _Schedule, kernels: _Kernels) -
         pieces = tile.n // part.n
         launch(kernels.tiles, part, programs, first=first, tiles=count, PIECES=pieces)
 
+    # These serve any sizes that round alike. A kernel skips the tiles that it lacks.
+    m, n, k = map(_rounded, (m, n, k))
     total = math.prod(batch) * triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n)
     whole = min(total, problem.waves(tile)[0]) if tail or slices > 1 else total
     rest = total - whole

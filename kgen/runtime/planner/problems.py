@@ -8,8 +8,19 @@ from kgen.runtime.planner.cards import _Gpu
 from kgen.runtime.planner.tiles import _Tile
 
 
+def _grain(size: int, least: int = 16) -> int:
+    """It keeps the count exact for tiles of 32 up to 4096, and of 128 up to 16384."""
+    grain = 1 << (size - 1).bit_length() >> (7 if size <= 16384 else 6)
+    return grain if grain > least else least
+
+
+def _rounded(size: int, least: int = 16) -> int:
+    """Up to a multiple of `least`, or by 3% at most, so that sizes can share a plan."""
+    return size + -size % _grain(size, least)
+
+
 def _coarse(size: int, grain: int = 16) -> int:
-    """Rounds up to `grain` or by 3% at most, so that nearby sizes share kernels."""
+    """Stored tuning takes two sizes for the same if they are equal after this."""
     grain = max(grain, 2 ** size.bit_length() // 64)
     return math.ceil(size / grain) * grain
 

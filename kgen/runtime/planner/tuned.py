@@ -29,10 +29,15 @@ def _tuned_row(
 ) -> _Tuned | None:
     epilogue = problem.epilogue_bytes, problem.epilogue_loads
     kind = problem.gpu[:2], problem.math, layout, problem.aligned, epilogue
-    sizes = problem.batch, problem.n, problem.k
+    sizes = _coarse(problem.batch, 1), _coarse(problem.n), _coarse(problem.k)
+    m = _coarse(problem.m)
     for row in table:
         rounded = _coarse(row.batch, 1), _coarse(row.n), _coarse(row.k)
-        if row[: len(kind)] == kind and rounded == sizes and problem.m in row.m:
+        if (
+            row[: len(kind)] == kind
+            and rounded == sizes
+            and m in row.m
+        ):
             return row
     return None
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-from kgen.runtime.planner.problems import _coarse
+from kgen.runtime.planner.problems import _rounded
 
 _GivenShape = str | Sequence[int | range]
 
@@ -55,7 +55,7 @@ def _sampled_sizes(sizes: range, axis: str, axes: str) -> list[int]:
 def _size_in_a_plan(size: int, axis: str, axes: str) -> int:
     if "K" not in axes:  # An elementwise kernel's block is the next power of two.
         return 2 ** (size - 1).bit_length()
-    return _coarse(size, grain=1 if axis == "B" else 16)
+    return _rounded(size, least=1 if axis == "B" else 16)
 
 
 def _first_of_each_kind(sizes: Iterable[int]) -> set[int]:

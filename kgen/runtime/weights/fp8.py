@@ -34,8 +34,13 @@ def _decode_fp8(bits, SCALES):
 
 
 @triton.jit
+def _values_fp8(weight, dtype, SCALES):
+    return _decode_fp8(weight, SCALES).to(dtype)
+
+
+@triton.jit
 def _dot_fp8(weight, x, SCALES):
-    return tl.dot(_decode_fp8(weight, SCALES).to(x.dtype), x.T)
+    return tl.dot(_values_fp8(weight, x.dtype, SCALES), x.T)
 
 
 @triton.jit

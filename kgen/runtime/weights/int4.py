@@ -32,6 +32,14 @@ def _pair(words, dtype, UNIT):
 
 
 @triton.jit
+def _values_int4(words, dtype, SCALES):
+    """Each of four threads loads every word, and widens one of its bytes."""
+    byte = words[:, :, None] >> 8 * tl.arange(0, 4)[None, None, :] & 255
+    values = _pair(byte * 0x1001, dtype, 1)
+    return values.reshape(words.shape[0], 8 * words.shape[1])
+
+
+@triton.jit
 def _dot_int4(words, x, SCALES):
     """Each word is widened by the one thread that loads it.
 

@@ -22,8 +22,13 @@ from kgen.runtime.weights.kind import _Weights
 
 
 @triton.jit
+def _values_int8(weight, dtype, SCALES):
+    return _from_bits(weight.to(tl.uint8) ^ 128, dtype, 128)
+
+
+@triton.jit
 def _dot_int8(weight, x, SCALES):
-    return tl.dot(_from_bits(weight.to(tl.uint8) ^ 128, x.dtype, 128), x.T)
+    return tl.dot(_values_int8(weight, x.dtype, SCALES), x.T)
 
 
 @triton.jit

@@ -13,10 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kgen.runtime.launch.arguments import _in_blocks, _Operand, _tma_can_load
+from kgen.runtime.launch.arguments import _in_blocks, _Operand, _Sizes, _tma_can_load
 from kgen.runtime.launch.machine import _machine
-from kgen.runtime.launch.plan import _launch_over, _Module, _Plan, _run_plan
+from kgen.runtime.launch.plan import _launch_over, _Module, _Plan
 from kgen.runtime.launch.product import _Product, _tuned
+from kgen.runtime.launch.running import _run_plan
 from kgen.runtime.launch.steps import _Step
 from kgen.runtime.launch.tiling import _Kernels, _launch_product
 from kgen.runtime.planner.quantised import _cheapest_quantised, _quantised_cost
@@ -25,7 +26,9 @@ from kgen.runtime.torch_ops.op import _Op
 from kgen.runtime.weights.kind import _scale_block, _Weights
 
 # A kernel's SCALES. Blocks of the weight, `height` by `width`, share a scale.
-_Scales = collections.namedtuple("_Scales", "height width per_item gain has_fp8")
+_Scales = collections.namedtuple(
+    "_Scales", "height width by_row per_item gain has_fp8 has_wgmma"
+)
 
 
 def _check_quantised(
@@ -52,6 +55,14 @@ def _check_quantised(
     return *input.shape[:-1], weight.shape[0]
 
 
+def _weight_as_bytes(values: dict) -> Tensor:
+    return values["b"].view(torch.uint8)
+
+
+def _contiguous_rows(values: dict) -> Tensor:
+    return torch.atleast_2d(values["a"]).flatten(0, -2).contiguous()
+
+
 def _scale_arguments(
     plan: _Plan, weights: _Weights, weight: Tensor, scale: Tensor
 ) -> dict:
@@ -59,9 +70,10 @@ def _scale_arguments(
     height, width = _scale_block(weights, plan.module.function, scale.shape, n, k)
     # Kernels get fp8 as bytes: Triton refuses the type on a GPU that cannot convert it.
     if weight.is_floating_point():
-        plan.derive("b", lambda values: values["b"].view(torch.uint8))
+        plan.derive("b", _weight_as_bytes)
     has_fp8 = plan.gpu.arch.startswith("sm_") and int(plan.gpu.arch[3:]) >= 89
-    facts = height, width, weights.per_item, weights.gain, has_fp8
+    blocks = height, width, scale.shape[-1] == 1
+    facts = *blocks, weights.per_item, weights.gain, has_fp8, plan.gpu.arch == "sm_90"
     return {
         "scale": scale.expand(triton.cdiv(n, height), triton.cdiv(k, width)),
         "SCALES": _Scales._make(map(tl.constexpr, facts)),
@@ -95,12 +107,12 @@ def _launch_in_registers(
         named["SCALES"] = named["SCALES"]._replace(width=tl.constexpr(tile.k))
     shape, (row_stride, col_stride) = input.view.shape, input.view.stride()
     if col_stride != 1 or row_stride < shape[1]:  # Triton 3.6 fails on some of these.
-        plan.derive("rows", lambda values: values["a"].reshape(shape).contiguous())
+        plan.derive("rows", _contiguous_rows)
         input = _Operand(
             "rows", torch.empty(shape, dtype=input.view.dtype, device="meta")
         )
-    # The K loop loads one group at a time.
-    width = named["SCALES"].width.value
+    # _multiply_quantised loads one group at a time, and _multiply_scaled a whole step.
+    width = tile.k if tile.m > 128 else named["SCALES"].width.value
     input_by_tma = tile.tma and not (has_bytes and tile.m <= 16)  # Measured: 2% faster.
     left = _in_blocks(input, tile.m, width, input_by_tma)
     right = _in_blocks(
@@ -147,8 +159,9 @@ class _RunWidened(_Step):
 
     def __init__(self, module: _Module, weights: _Weights, run: Callable) -> None:
         self.module, self.weights, self.product = module, weights, run
+        self.facts = (weights.name,)
 
-    def run(self, values: dict) -> None:
+    def run(self, values: dict, sizes: _Sizes) -> None:
         a, b, scale = values["a"], values["b"], values["scale"]
         n, k = len(b), a.shape[-1]
         height, _ = _scale_block(self.weights, self.module.function, scale.shape, n, k)
