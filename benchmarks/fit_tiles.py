@@ -1,14 +1,16 @@
 """Fits the planner's cost model to what time_tiles.py wrote. It needs no GPU.
 
-It moves each constant until the planner's own cost model picks the fastest schedules as often as
-it can, and then says what the picks lose to torch and to the best that was timed.
+It moves each constant and each tile's pace until the planner's regret is least: the time of its
+choice over that of the best schedule. A third of the shapes are held out, and it reports on those.
 """
 
 import json
 import re
+import zlib
 from collections import defaultdict
 from statistics import geometric_mean
 from typing import Any, NamedTuple
+from unittest import mock
 
 import click
 import numpy as np
@@ -19,29 +21,35 @@ from kgen.runtime.planner.cards import _Gpu
 from kgen.runtime.planner.problems import _Problem
 from kgen.runtime.planner.tiles import _TILES
 
-MODEL = ROOT / "kgen/runtime/planner/costs.py"
+MODEL, TABLE = (ROOT / "kgen/runtime/planner" / name for name in ("costs.py", "tiles.py"))
 CONSTANT = re.compile(r"^(_[A-Z_]+) = [\d.]+", re.MULTILINE)
-STEPS = (1.3, 1.2, 1.15, 1.1, 1.06, 1.03)
-LISTED_WEIGHT = 3  # A case of speed-cases.csv counts as so many random ones.
+PACE = re.compile(r"(?<=\):)( +)[\d.]+(?=,$)", re.MULTILINE)
+NOT_FITTED = "_MEMORY_BYTES_PER_NS", "_POINTER_PACE"
+STEPS = (1.2, 1.1, 1.05, 1.02) * 3
+PACE_STEP = 0.01
+PACE_WEIGHT = 10  # It holds a pace near 1, where few shapes speak for another.
 
 
 class Timed(NamedTuple):
     suite: str
+    is_held_out: bool
     torch_ns: float
     problem: Any
-    schedules: list[Any]
+    schedules: list[Any]  # Those that were timed, and that the planner may choose.
     ns: np.ndarray
+    best_ns: float  # Of all that were timed, candidates too.
 
 
 def read_case(line: str) -> Timed:
-    """Keeps the schedules that the planner's own tiles allow."""
     found = json.loads(line)
-    problem = _Problem(*found["problem"])
-    problem = problem._replace(gpu=_Gpu(*problem.gpu), copies=tuple(problem.copies))
+    gpu, *others = (tuple(x) if isinstance(x, list) else x for x in found["problem"])
+    problem = _Problem._make([_Gpu(*gpu), *others])
     times = {(tuple(x), slices, tail and tuple(tail)): ns for x, slices, tail, ns in found["times"]}
-    schedules = [x for x in problem.schedules(_TILES) if x in times]
+    schedules = [x for x in problem.schedules(problem.trusted(_TILES)) if x in times]
     ns = np.array([times[x] for x in schedules])
-    return Timed(found["suite"], min(found["torch"]), problem, schedules, ns)
+    is_held_out = zlib.crc32(str(found["sizes"]).encode()) % 3 == 0
+    best_ns = min(times.values())
+    return Timed(found["suite"], is_held_out, found["torch"], problem, schedules, ns, best_ns)
 
 
 def estimates(case: Timed) -> np.ndarray:
@@ -50,52 +58,73 @@ def estimates(case: Timed) -> np.ndarray:
 
 def loss(cases: list[Timed]) -> float:
     """The time lost to the model's picks, a bad one above all, and a little of its error."""
-    total = 0.0
+    total = PACE_WEIGHT * float(np.sum(np.log([*costs._PACE_OF_TILE.values()]) ** 2))
     for case in cases:
         model, best = estimates(case), case.ns.min()
         odds = (model.min() / model) ** 50  # A soft pick, so that the loss has a slope.
-        lost = np.average(np.log(case.ns / best), weights=odds)
+        lost = np.log(case.ns / best)
         error, weights = np.log(model / case.ns), (best / case.ns) ** 2
         offset = np.average(error, weights=weights)
         spread = np.average(abs(error - offset) + abs(error) / 4, weights=weights)
-        weight = 1 if case.suite.startswith("random") else LISTED_WEIGHT
-        total += weight * (lost + 5 * lost**2 + spread / 5)
+        counts_double = case.torch_ns > 100_000 or not case.suite.startswith("random")
+        weight = 2 if counts_double else 1
+        total += weight * (np.average(lost + 5 * lost**2, weights=odds) + spread / 2)
     return total
 
 
 def fit(cases: list[Timed], names: list[str]) -> None:
-    constants, least = vars(costs), loss(cases)
+    constants, paces, least = vars(costs), costs._PACE_OF_TILE, loss(cases)
+
+    def try_values(table: dict, key: Any, *values: float) -> None:
+        nonlocal least
+        old = table[key]
+        for value in values:
+            table[key] = value
+            if (trial := loss(cases)) < least:
+                least = trial
+                return
+        table[key] = old
+
     for step in STEPS:
         for name in names:
-            for factor in (step, 1 / step):
-                old = constants[name]
-                constants[name] = float(f"{old * factor:.3g}")
-                if (trial := loss(cases)) < least:
-                    least = trial
-                    break
-                constants[name] = old
+            moved = constants[name] * step, constants[name] / step
+            try_values(constants, name, *(float(f"{value:.3g}") for value in moved))
+        for tile, pace in paces.items():
+            try_values(paces, tile, pace + PACE_STEP, pace - PACE_STEP)
 
 
 def report(cases: list[Timed]) -> None:
-    ratios, bests = defaultdict(list), defaultdict(list)
+    ratios, regrets = defaultdict(list), defaultdict(list)
     for case in cases:
-        ratios[case.suite].append(case.torch_ns / case.ns[estimates(case).argmin()])
-        bests[case.suite].append(case.torch_ns / case.ns.min())
+        picked = case.ns[estimates(case).argmin()]
+        ratios[case.suite].append(case.torch_ns / picked)
+        regrets[case.suite].append(picked / case.best_ns)
     for suite, found in sorted(ratios.items()):
-        mean, best = geometric_mean(found), geometric_mean(bests[suite])
-        click.echo(f"{suite:16} {mean:.3f} of torch, worst {min(found):.2f}; best picks {best:.3f}")
+        speed = f"{geometric_mean(found):.3f} of torch, worst {min(found):.2f}"
+        regret = f"regret {geometric_mean(regrets[suite]):.3f}, worst {max(regrets[suite]):.2f}"
+        click.echo(f"{suite:16} {len(found):3} shapes: {speed}; {regret}")
+
+
+def rewrite_sources() -> None:
+    paces = iter(costs._PACE_OF_TILE.values())  # In the table's order.
+    for path, pattern, replace in (
+        (MODEL, CONSTANT, lambda found: f"{found[1]} = {getattr(costs, found[1]):g}"),
+        (TABLE, PACE, lambda found: f"{found[1]}{next(paces):.2f}"),
+    ):
+        path.write_text(pattern.sub(replace, path.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 @click.command(help=__doc__)
 @click.argument("record", type=click.File())
 def main(record: Any) -> None:
     cases = [case for case in map(read_case, record) if case.schedules]
-    text = MODEL.read_text(encoding="utf-8")
-    fit(cases, CONSTANT.findall(text))
-    report(cases)
-    text = CONSTANT.sub(lambda found: f"{found[1]} = {getattr(costs, found[1]):g}", text)
-    MODEL.write_text(text, encoding="utf-8")
-    click.echo(f"Rewrote {MODEL.relative_to(ROOT)}. Run `make generate` and `make bench`.")
+    names = [x for x in CONSTANT.findall(MODEL.read_text(encoding="utf-8")) if x not in NOT_FITTED]
+    # Tiles are timed in short turns, which share one clock and so hide what power costs.
+    with mock.patch.object(costs, "_POWER_OF_LOADS", 0):
+        fit([case for case in cases if not case.is_held_out], names)
+    report([case for case in cases if case.is_held_out])
+    rewrite_sources()
+    click.echo("Rewrote the planner's constants. Run `make generate` and `make bench`.")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,20 @@
 """The measurements that `kgen bench` does not make."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from random import Random
 from timeit import timeit
 
 import torch
 from torch import Tensor
 
-from kgen.cases.jobs import Job
+from kgen.bench.run import device_time
+from kgen.cases.jobs import Job, Target
 from kgen.measure.accuracy import check
 from kgen.measure.contenders import RESULT, contender, load_module, step
-from kgen.measure.inputs import Tensors, make_grad, make_inputs, make_sets
+from kgen.measure.inputs import Tensors, make_grad, make_inputs, make_sets, operands, result_axes
+from kgen.measure.quantised import frozen
 from kgen.measure.reference import Function
 from kgen.measure.results import Timing
 from kgen.measure.timing import glance, take_turns, time_eagerly, time_pair
@@ -18,6 +22,7 @@ from kgen.measure.timing import glance, take_turns, time_eagerly, time_pair
 # The host waits for the GPU only once about a thousand launches are queued. A burst starts on an
 # empty queue, holds a few hundred at most, and is timed without waiting for them.
 BURST = 100
+SHORT_BURST = 20  # For calls of many launches.
 HOST_ROUNDS = 30
 MASKED = 0.7
 
@@ -47,6 +52,57 @@ def layer_time(job: Job, *, grad_enabled: bool) -> Iterator[Timing]:
         theirs, ours = (partial(_burst_us, partial(each, token)) for each in (plain, layer))
         times = take_turns(theirs, ours, HOST_ROUNDS)
     yield Timing("torch", *times, whole_call=False)
+
+
+def new_rows(job: Job) -> Iterator[Timing]:
+    """The host's time for a call with a fixed M, against that with a new M on each call.
+
+    M is drawn from the upper half of the case's. The first rounds meet ranges of M that have no
+    plan yet, and the median leaves them out.
+    """
+    function, random = contender(job, job.target), Random(0)
+    tensors, grad = make_inputs(job), make_grad(job)
+    axes = {each.name: each.axes for each in operands(job)}
+    trains = {name for name, x in tensors.items() if x.is_floating_point()} - set(frozen(tensors))
+
+    def cut(x: Tensor, letters: str, rows: int) -> Tensor:
+        return (x.narrow(letters.index("m"), 0, rows) if "m" in letters else x).detach()
+
+    def call_with(rows: int) -> Callable[[], object]:
+        given = {name: cut(x, axes.get(name, ""), rows) for name, x in tensors.items()}
+        if grad is None:
+            return partial(function, given)
+        leaves = [given[name].requires_grad_() for name in trains]
+        upstream = cut(grad, result_axes(job), rows)
+        return lambda: torch.autograd.grad(function(given), leaves, upstream)
+
+    def turn_us(draw: Callable[[], int]) -> float:
+        calls = iter([call_with(draw()) for _ in range(SHORT_BURST)])
+        return _burst_us(lambda: next(calls)(), SHORT_BURST)
+
+    fixed = partial(turn_us, lambda: job.case.m * 3 // 4 + 1)
+    changing = partial(turn_us, partial(random.randint, job.case.m // 2, job.case.m))
+    times = take_turns(fixed, changing, HOST_ROUNDS)
+    last = replace(job, case=replace(job.case, m=job.case.m - 1))  # A range's plan serves it.
+    check(last, partial(step, function), make_inputs(last), make_grad(last))
+    yield Timing("fixed", *times, whole_call=False)
+
+
+def against_own_mm(job: Job) -> Iterator[Timing]:
+    """Against kgen's `mm` on the same operands. A gap shows what a bias or an ending costs."""
+    plain, *others = job.baselines
+    assert isinstance(plain, Target)
+    mm, op = load_module(plain.path).mm, job.spec.op
+
+    def product(tensors: Tensors, grad: None) -> Tensor:
+        a, b = (tensors[name] for name in op.operands)
+        return mm(a, b.mT if op.weighted else b)
+
+    sets, ours = make_sets(job), partial(step, contender(job, job.target))
+    check(job, ours, *sets[0])
+    yield Timing("mm", *time_pair(*([partial(f, *x) for x in sets] for f in (product, ours))))
+    if others:
+        yield from device_time(replace(job, baselines=tuple(others)))
 
 
 def torch_us(job: Job) -> float:
@@ -124,6 +180,6 @@ def masked_loss(job: Job) -> Iterator[Timing]:
     yield Timing("unmasked", *pair, whole_call=False)
 
 
-def _burst_us(call: Callable[[], object]) -> float:
+def _burst_us(call: Callable[[], object], count: int = BURST) -> float:
     torch.cuda.synchronize()
-    return 1e6 * timeit(call, number=BURST) / BURST
+    return 1e6 * timeit(call, number=count) / count

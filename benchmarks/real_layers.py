@@ -1,5 +1,7 @@
 """The products of public models' layers in training."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from random import Random
 
 from kgen.cases.case import Case
@@ -20,6 +22,29 @@ WIDTHS = {
     "Llama-3.1-8B": (4096, 14336),
 }
 TOKENS = 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576
+LAYERS_OF_A_MODEL = 2
+# The other ways to call a layer's product: the op, and its bias.
+CALLS = {
+    "real_addmm_column": ("addmm", "column"),
+    "real_addmm_row": ("addmm", "row"),
+    "real_addmm_full": ("addmm", "full"),
+    "real_linear_gelu": ("linear_gelu_tanh", "column"),
+    "real_training": ("linear", "column"),
+}
+
+
+def real_cases(seed: int, suites: Collection[str]) -> list[Case]:
+    """Each of CALLS gets the first layer of each model, which `real_layers` has too."""
+    random = Random(f"{seed} real layers")
+    layers = [draw_layer(random, *widths) for widths in [*WIDTHS.values()] * LAYERS_OF_A_MODEL]
+    cases = [
+        replace(product, suite="real_layers", op="mm")
+        for layer in layers
+        for product in in_training(layer)
+    ]
+    for suite, (op, bias) in CALLS.items():
+        cases += [replace(x, suite=suite, op=op, bias=bias) for x in layers[: len(WIDTHS)]]
+    return [replace(case, dtype="bf16") for case in cases if case.suite in suites]
 
 
 def draw_layer(random: Random, hidden: int, wide: int) -> Case:

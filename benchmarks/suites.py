@@ -11,6 +11,7 @@ from typing import Any
 import click
 from model_cases import ModelJob, model_jobs
 from pointer import PointerTarget
+from real_layers import real_cases
 from unlisted import unlisted_cases
 
 from kgen.cases.case import NO_BIAS, Case
@@ -29,12 +30,13 @@ FOLDER = Path(__file__).parent
 CASE_FILES = ("speed-cases.csv", "further-cases.csv")
 DROPOUTS = {"peft": 0.0, "peft_dropout": 0.05}
 WITH_BACKWARD = {"training", "backward_function", "memory", "liger", "masked", "torch_loss"}
-WITH_BACKWARD |= {"trained_layer", "experts_memory", *DROPOUTS}
+WITH_BACKWARD |= {"new_rows_training", "trained_layer", "experts_memory", *DROPOUTS}
 EXPERTS = ("experts_layer", "trained_layer", "experts_memory")
 MODELS = ("model", "model_memory")
 # The package that a method, a baseline or a model's choice needs.
 NEEDS = {"liger": "liger_kernel"} | dict.fromkeys((*EXPERTS, *MODELS), "transformers")
 NEEDS |= dict.fromkeys((*DROPOUTS, "lora"), "peft")
+LONG_US = 100
 VERDICT_HEADS = ("suite", "baseline", "geomean", "floor", "goal", "worst", "case floor", "verdict")
 
 
@@ -43,8 +45,9 @@ class Suite:
     floor: float | None  # For the geometric mean against the first baseline.
     goal: float | None
     case_floor: float | None
+    long_floor: float | None  # For each case that takes its baseline LONG_US or more.
     method: str  # Which by_method reads.
-    baselines: tuple[str, ...]  # `plain` is the same module without the emit_flags.
+    baselines: tuple[str, ...]  # `plain` is the module without the emit_flags, and `mm` is kgen's.
     emit_flags: str
 
 
@@ -58,6 +61,7 @@ def read_suites() -> dict[str, Suite]:
                 limit(row["floor"]),
                 limit(row["goal"]),
                 limit(row["case_floor"]),
+                limit(row["long_floor"]),
                 row["method"],
                 tuple(row["baselines"].split()),
                 row["emit_flags"],
@@ -117,7 +121,7 @@ def make_jobs(
 
     cases = [case for name in CASE_FILES for case in read_sheet(FOLDER / name).cases]
     timer = (lambda case: torch_us(job(case))) if torch_us else None
-    cases += unlisted_cases(seed, cases, timer, names)
+    cases += unlisted_cases(seed, cases, timer, names) + real_cases(seed, names)
     return [job(case) for name in names for case in cases if case.suite == name]
 
 
@@ -127,22 +131,25 @@ def _job(suite: Suite, case: Case, modules: Modules) -> Job:
     flags["--weights" if suffix in WEIGHTS else "--activation"] = suffix
     command = " ".join([str(op), *(f"{flag} {value}" for flag, value in flags.items() if value)])
     target = modules.target(f"{command} {suite.emit_flags}", suite.method == "pointer")
+    own = {"plain": command, "mm": f"mm --dtype {case.dtype}"}
     return replace(
         make_job(target, case),
         backward=suite.method in WITH_BACKWARD,
         tf32=suite.method == "tf32",
-        baselines=tuple(modules.target(command) if b == "plain" else b for b in suite.baselines),
+        baselines=tuple(modules.target(own[b]) if b in own else b for b in suite.baselines),
     )
 
 
 def by_method(job: Job) -> Iterator[Timing]:
     from methods import (
         against_liger,
+        against_own_mm,
         against_torchs_loss,
         backward_function,
         host_time,
         layer_time,
         masked_loss,
+        new_rows,
         peak_memory,
     )
 
@@ -153,6 +160,8 @@ def by_method(job: Job) -> Iterator[Timing]:
         return host_time(job, requires_grad=method == "host_grad")
     if method.startswith("layer"):
         return layer_time(job, grad_enabled=method == "layer_grad")
+    if method.startswith("new_rows"):
+        return new_rows(job)
     if method in MODELS:
         from whole_models import against_model
 
@@ -168,7 +177,7 @@ def by_method(job: Job) -> Iterator[Timing]:
 
         return against_peft(job, DROPOUTS[method])
     own = {"backward_function": backward_function, "memory": peak_memory, "liger": against_liger}
-    own |= {"masked": masked_loss, "torch_loss": against_torchs_loss}
+    own |= {"masked": masked_loss, "torch_loss": against_torchs_loss, "mm": against_own_mm}
     return own.get(method, device_time)(job)
 
 
@@ -199,18 +208,23 @@ def _model_jobs(name: str) -> Iterator[ModelJob]:
 
 def judge(results: Sequence[Result]) -> tuple[list[tuple[str, ...]], list[str]]:
     """A row under VERDICT_HEADS for each suite that has a floor, and the suites that miss it."""
-    summaries = {(summary.suite, summary.baseline): summary for summary in summarise(results)}
     failed = {result.job.suite for result in results if result.error}
     rows, missed = [], []
+    summaries = summarise(results)
     for name, suite in SUITES.items():
-        summary = summaries.get((name, suite.baselines[0]))
+        # The first of a suite's summaries is that of its first baseline.
+        summary = next((each for each in summaries if each.suite == name), None)
         if summary is None or suite.floor is None:
             continue
         under = sum(ratio < (suite.case_floor or 0) for ratio in summary.ratios)
+        firsts = [x.timings[0] for x in results if x.job.suite == name and x.timings]
+        long = [timing.ratio for timing in firsts if timing.baseline_us >= LONG_US]
+        long_under = sum(ratio < (suite.long_floor or 0) for ratio in long)
         faults = {
             "CASES FAILED": name in failed,
             "UNDER THE FLOOR": summary.mean < suite.floor,
             f"{under} UNDER THE CASE FLOOR": under > 0,
+            f"{long_under} LONG UNDER {suite.long_floor}": long_under > 0,
         }
         if verdict := ", ".join(fault for fault, found in faults.items() if found):
             missed.append(name)
@@ -272,7 +286,7 @@ def run(
     multiple=True,
     help="A suite, or a family such as large or unlisted. Repeatable. Default all.",
 )
-@click.option("--seed", default=1, help="Draws the unlisted shapes. Default 1.")
+@click.option("--seed", default=1, help="Draws the unlisted shapes and real layers. Default 1.")
 @click.option(
     "--modules",
     "ready",

@@ -12,7 +12,7 @@ from kgen.spec.weights import WEIGHTS
 MAX_SIZE = 2**31
 BACKENDS = ("triton", "aten")
 MATHS = ("half", "tf32", "planes", "ieee", *WEIGHTS)
-QUANTISED_STEP = 128  # The largest group of scales, which a step of K must hold whole.
+QUANTISED_STEP = 128  # The largest group of scales. Up to 128 rows, a step holds it whole.
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 # One side of a tile is cut into equal blocks, and the other into one or two.
 TILE_HEIGHTS = tuple(sorted(parts * rows for parts in (1, 3, 5, 7) for rows in BLOCK_SIZES))
@@ -72,8 +72,8 @@ class Tile:
         _between("stages", self.stages, 2, 16)
         _between("per_sm", self.per_sm, 1, 32)
         _require(
-            not self.persistent or (self.tma and self.is_one_block),
-            "a persistent tile needs tma=yes, and an m and n that are powers of two",
+            not self.persistent or self.is_one_block,
+            "a persistent tile needs an m and n that are powers of two",
         )
 
     @property
@@ -86,7 +86,7 @@ class Tile:
                 self.is_one_block
                 and self.transposed
                 and not self.persistent
-                and self.k >= QUANTISED_STEP
+                and self.k >= (QUANTISED_STEP if self.m <= 128 else 32)
             )
         plain = self.is_one_block and not (self.persistent or self.transposed)
         return math != "planes" or (plain and self.k == 32)

@@ -29,7 +29,7 @@ def test_every_case_has_a_suite_and_a_module_that_fits(tmp_path, monkeypatch):
     monkeypatch.setattr(suites, "generate", lambda spec: {f"{spec.name}.py": ""})
     jobs = suites.make_jobs(list(suites.SUITES), 0, suites.Modules(tmp_path))
     listed = [case for name in suites.CASE_FILES for case in read_sheet(suites.FOLDER / name).cases]
-    assert len(set(jobs)) == len(listed) + 68
+    assert len(set(jobs)) == len(listed) + 68 + 72 + 5 * 12
     models = [job for name in suites.SUITES for job in suites.model_jobs(name, ())]
     assert {job.suite for job in jobs + models} == set(suites.SUITES)
     assert all(job.config.is_file() for job in models)
@@ -180,6 +180,7 @@ def test_each_method_runs_and_a_missed_floor_exits_1(fake_gpu, tmp_path, monkeyp
     )
     monkeypatch.setattr(suites, "CASE_FILES", [cases])
     monkeypatch.setattr(suites, "unlisted_cases", lambda *args: [])
+    monkeypatch.setattr(suites, "real_cases", lambda *args: [])
     monkeypatch.setattr(suites, "model_jobs", lambda *args: [])
     monkeypatch.setattr("methods.timeit", lambda call, number: call().requires_grad * 1e-3)
     monkeypatch.setattr("methods.HOST_ROUNDS", 1)

@@ -35,7 +35,7 @@ FP32_PATHS = ["pointer", "pointer split", "planes", "planes split"]
 # Forced paths use this tile on this many SMs, so that a small product takes several waves.
 SMALL_TILE = _Tile(64, 64, 32, 4, 3, per_sm=1, tma=False, persistent=False, transposed=False)
 FEW_SMS = 4
-TILES, GROUP_TILES, QUANTISED_TILES = _TILES, _GROUP_TILES, 8
+TILES, GROUP_TILES, QUANTISED_TILES = _TILES, _GROUP_TILES, 9
 
 
 class Launch(NamedTuple):

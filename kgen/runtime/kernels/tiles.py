@@ -9,7 +9,9 @@ def _tile_origin(tile, M, N, BM, BN, PIECES=1, GRAIN=0, BAND=16):
     """A swizzle walks a wide result in bands of tile rows, which share the L2 cache."""
     tile, piece = tile // PIECES, tile % PIECES  # A tail cuts each tile into PIECES.
     down, across = tl.cdiv(M, BM), tl.cdiv(N, BN * PIECES)
-    row, col = tl.swizzle2d(0, tile, down, across, tl.where(across < 8, 1, BAND))
+    # Tiles of 64 rows are faster if neighbours share their columns, however few.
+    band = tl.where((across < 8) & (BM != 64), 1, BAND)
+    row, col = tl.swizzle2d(0, tile, down, across, band)
     m, n = row * BM, (col * PIECES + piece) * BN
     if GRAIN:  # TMA is slow past an edge, so an edge tile moves back, by GRAINs.
         m = tl.minimum(m, tl.maximum(tl.cdiv(M, GRAIN) * GRAIN - BM, 0))

@@ -25,7 +25,7 @@ def _in_float32(problem: _Problem, tf32: bool) -> _Problem:
     """Picks the arithmetic."""
     if tf32 and not problem.gpu.is_amd:
         return problem._replace(math="tf32", itemsize=4, passes=2)
-    if problem.gpu.card.has_tma:  # Only there do six passes pay.
+    if problem.gpu.card.prefers_tma:  # Only there do six passes pay.
         return problem._replace(math="planes", itemsize=6, passes=6)
     return problem._replace(math="ieee", itemsize=4, passes=16)
 

@@ -85,7 +85,7 @@ class _Groups:
         by_tma = any(x is not None and _tma_can_store(x) for x in ends.values())
         stored = itemsize * (1 if by_tma else 2)
 
-        ending = _Ending(self.plan, a)
+        ending = _Ending(self.plan, self.a)
         problem = _problem_of(ending, a, b)._replace(
             copies=copies, epilogue_bytes=stored
         )

@@ -51,6 +51,13 @@ def _is_worth_tma(x: Tensor) -> bool:
     return x.shape[-2] > (1 if x.dim() == 3 else 64) and _tma_can_store(x)
 
 
+def _cache_lines(x: Tensor, is_copied: bool) -> str:
+    """For an operand whose last axis is K."""
+    if max(x.stride()[-2:]) % 32 and not is_copied:
+        return "straddled"
+    return "across k" if _is_transposed(x) else "along k"
+
+
 def _problem_of(ending: _Ending, a: Tensor, b: Tensor) -> _Problem:
     sizes = a.shape[-2], b.shape[-1], a.shape[-1]
     if max(sizes) > 2**31 - 2**12:  # A tile's far edge must fit in 32 bits.
@@ -60,16 +67,17 @@ def _problem_of(ending: _Ending, a: Tensor, b: Tensor) -> _Problem:
     # Triton knows of a stride only whether it is 1 or a multiple of 16.
     aligned = not any(copies) and all(s % 16 < 2 for s in a.stride() + b.stride())
     # If the rows of both straddle cache lines, a copy of the smaller gains a quarter.
-    straddle = all(max(x.stride()[-2:]) % 32 for x in (a, b))
+    straddle = _cache_lines(a, False) == _cache_lines(b.mT, False) == "straddled"
     if straddle and not any(copies) and max(m, n) >= 4096 and min(m, n) >= 1024:
         copies = m < n, m >= n
+    lines = tuple(map(_cache_lines, (a, b.mT), copies))
     out, plan = ending.matrices["out"], ending.plan
     stored = out.itemsize * (1 if _is_worth_tma(out) else 2)  # Pointers take more.
     staged = stored + ending.kept + ending.loaded
-    may_split = not plan.module.is_batch_invariant
     return _Problem(
-        plan.gpu, batch, m, n, k, copies, aligned, staged, ending.loaded > 0, may_split
-    )
+        plan.gpu, batch, m, n, k, copies, aligned, staged, ending.loaded > 0,
+        may_split=not plan.module.is_batch_invariant, lines=lines,
+    )  # fmt: skip
 
 
 def _describe(a: Tensor, b: Tensor, ending: _Ending) -> _Product:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 class _Card(NamedTuple):
     """What an architecture gets beyond plain Triton."""
 
-    has_tma: bool = False  # The tiles that use it are sized for Hopper.
+    has_tma: bool = False
+    prefers_tma: bool = False  # Where that was never timed, only tuning turns it on.
     # Programmatic dependent launch: a kernel starts before the previous one has ended.
     has_pdl: bool = False
     stages: int | None = None  # In place of each tile's own.
@@ -14,9 +15,12 @@ class _Card(NamedTuple):
 
 
 _CARDS = {
-    "sm_90": _Card(has_tma=True, has_pdl=True, options=(("launch_pdl", True),)),
+    "sm_90": _Card(
+        has_tma=True, prefers_tma=True, has_pdl=True, options=(("launch_pdl", True),)
+    ),
+    "blackwell": _Card(has_tma=True),
     "gfx": _Card(stages=2, options=(("matrix_instr_nonkdim", 16), ("kpack", 1))),
-    "interpreter": _Card(has_tma=True),
+    "interpreter": _Card(has_tma=True, prefers_tma=True),
 }
 
 
@@ -31,4 +35,6 @@ class _Gpu(NamedTuple):
 
     @property
     def card(self) -> _Card:
+        if self.arch.startswith("sm_") and int(self.arch[3:]) >= 100:
+            return _CARDS["blackwell"]
         return _CARDS.get("gfx" if self.is_amd else self.arch, _Card())

@@ -4,40 +4,65 @@ import functools
 import math
 
 from kgen.runtime.planner.problems import _Problem, _Schedule
-from kgen.runtime.planner.tiles import _Tile
+from kgen.runtime.planner.tiles import _PACES, _Tile
 
-# The cost model of an H100 under load, fitted to timings of 332 shapes.
-_CYCLE_NS = 0.616  # An SM's tensor cores do 2048 multiply-adds in a cycle.
-_SHARED_BYTES_PER_CYCLE = 154  # What shared memory gives them and takes from TMA.
-_BARRIER_CYCLES = 30.2  # The wait in each step of K.
+_MEMORY_BYTES_PER_NS = 3500  # Between an H100's and an H200's.
 _POINTER_PACE = 1.05  # A step's time by aligned pointers over that by TMA.
-_TWO_WIDTHS_PACE = 1.02  # That of a transposed tile whose blocks have two widths.
-_FILL_NS = 1960  # To start a program and fill its pipeline.
-_STORE_NS_PER_BYTE = 0.0411
-_UNHIDDEN = 0.821  # The part of a store that a persistent tile cannot hide.
-_IDLE_TURN = 0.435  # What a missing program still costs, where an SM has room for it.
-_MEMORY_BYTES_PER_NS = 3010
-_EXTRA_NS = 2180  # A kernel that copies an operand, or that sums split-K's slices.
+# In a long launch the card is at its power limit, and a tile pays for what it loads.
+_LONG_NS, _POWER_OF_LOADS = 400_000, 0.12
+
+# The cost model of a Hopper card under load, fitted to timings of 500 shapes.
+_CYCLE_NS = 0.704  # An SM's tensor cores do 2048 multiply-adds in a cycle.
+_SHARED_BYTES_PER_CYCLE = 155  # What shared memory gives them and takes from TMA.
+_HALF_LINES = 1.36  # What a load costs if it takes only parts of cache lines.
+_FILL_NS = 1580  # To start a program and fill its pipeline,
+_PERSISTENT_FILL_NS = 2890  # and the same for one that takes many tiles.
+_STORE_NS_PER_BYTE = 0.0462
+_PERSISTENT_STORE = 0.638  # The part of a store that the next tile's loads do not hide,
+_SHARED_SM_STORE = 0.427  # and the part that another program on the SM does not.
+_IDLE_TURN = 0.463  # What a missing program still costs, where an SM has room for it.
+_DRIFT = 0.0601  # In a long launch, programs that share an SM drift apart in the cache.
+_TAIL_NS = 301  # A second launch for the last wave, beyond its own fill.
+_EXTRA_NS = 1990  # A kernel that copies an operand, or that sums split-K's slices.
+_PARTIAL_BYTES_PER_NS = 3050  # Those slices are written and read again, in float32.
+
+# Whatever its stages, which depend on the room that an ending leaves.
+_PACE_OF_TILE = {tile[:4] + tile[5:]: pace for tile, pace in _PACES.items()}
 
 
-def _tile_ns(problem: _Problem, tile: _Tile, depth: float) -> float:
+def _tile_ns(problem: _Problem, tile: _Tile, steps: int) -> float:
     """A step of K waits for the tensor cores or for shared memory."""
     parts, rows, wide, narrow = tile.blocks()
     # Each wgmma reads 64 rows of one operand and its width of the other.
     reads = math.ceil(parts * rows / 64) * (wide + narrow + (128 if narrow else 64))
-    shared = 2 * (reads + tile.m + tile.n) / _SHARED_BYTES_PER_CYCLE
+    loads = 0.0
+    for size, lines in zip(tile[:2], problem.lines, strict=True):
+        is_cut = lines == "straddled" or (lines == "along k" and tile.k == 32)
+        loads += size * (_HALF_LINES if is_cut else 1)
+    shared = 2 * (reads + loads) / _SHARED_BYTES_PER_CYCLE
     cycles = max(tile.m * tile.n / 2048, shared) * tile.k * problem.passes
-    cycles += _BARRIER_CYCLES
     if not tile.tma:
         cycles *= _POINTER_PACE if problem.aligned else 5  # It loads single values.
-    if tile.transposed and narrow:
-        cycles *= _TWO_WIDTHS_PACE
     if problem.math == "planes" and not tile.tma:
         cycles *= 1.8  # Measured: it splits its operands in registers, in each step.
     store = tile.m * tile.n * problem.epilogue_bytes * _STORE_NS_PER_BYTE
     if tile.persistent:
-        store *= _UNHIDDEN
-    return math.ceil(depth / tile.k) * cycles * _CYCLE_NS + store
+        store *= _PERSISTENT_STORE
+    if tile.per_sm > 1:
+        store *= _SHARED_SM_STORE
+    pace = _PACE_OF_TILE.get(tile[:4] + tile[5:], 1)
+    return pace * (steps * cycles * _CYCLE_NS + store)
+
+
+def _busy_ns(problem: _Problem, tile: _Tile, programs: float, depth: float) -> float:
+    """The time of the busiest SM."""
+    turns, steps = math.ceil(programs / problem.gpu.sms), math.ceil(depth / tile.k)
+    work = turns + _IDLE_TURN * (-turns % tile.per_sm)
+    fills = _FILL_NS * (1 + (turns - 1) / tile.per_sm)
+    fills = _PERSISTENT_FILL_NS if tile.persistent else fills
+    busy = fills + work * _tile_ns(problem, tile, steps)
+    waste = _POWER_OF_LOADS * (64 / tile.m + 64 / tile.n) + _DRIFT * (tile.per_sm > 1)
+    return busy * (1 + waste * min(busy / _LONG_NS, 1))
 
 
 def _cost(problem: _Problem, schedule: _Schedule) -> float:
@@ -47,10 +72,7 @@ def _cost(problem: _Problem, schedule: _Schedule) -> float:
     value_ns = problem.batch * min(problem.itemsize, 4) / _MEMORY_BYTES_PER_NS
 
     def launch(part: _Tile, tiles: int, slices: int = 1) -> float:
-        turns = math.ceil(tiles * slices * tile.n / part.n / problem.gpu.sms)
-        fills = 1 if part.persistent else 1 + (turns - 1) / part.per_sm
-        work = turns + _IDLE_TURN * (-turns % part.per_sm)
-        busy = fills * _FILL_NS + work * _tile_ns(problem, part, k / slices)
+        busy = _busy_ns(problem, part, tiles * slices * tile.n / part.n, k / slices)
         memory = (m * k + k * n + m * n) * value_ns * tiles / (whole + rest)
         return (busy**3 + memory**3) ** (1 / 3) if tiles else 0
 
@@ -58,8 +80,10 @@ def _cost(problem: _Problem, schedule: _Schedule) -> float:
         total = launch(tile, whole) + launch(tail or tile, rest, slices)
     else:
         total = launch(tile, whole + rest)
-    if slices > 1:  # They are written and read again, in float32.
-        total += _EXTRA_NS + rest * slices * tile.m * tile.n * 8 / _MEMORY_BYTES_PER_NS
+    if tail:
+        total += _TAIL_NS
+    if slices > 1:
+        total += _EXTRA_NS + rest * slices * tile.m * tile.n * 8 / _PARTIAL_BYTES_PER_NS
     traffic = 2 if problem.math == "half" else 2.5  # A copy reads, and writes.
     for copied, rows in zip(problem.copies, (m, n), strict=True):
         if copied and tile.tma:
@@ -69,4 +93,5 @@ def _cost(problem: _Problem, schedule: _Schedule) -> float:
 
 @functools.lru_cache(4096, typed=True)
 def _cheapest(problem: _Problem, tiles: tuple[_Tile, ...]) -> _Schedule:
-    return min(problem.schedules(tiles), key=functools.partial(_cost, problem))
+    schedules = problem.schedules(problem.trusted(tiles))
+    return min(schedules, key=functools.partial(_cost, problem))

@@ -46,6 +46,8 @@ class _Problem(NamedTuple):
     epilogue_bytes: int  # What passes through shared memory for a value of the result.
     epilogue_loads: bool  # Whether some of that is on its way in.
     may_split: bool = True  # Whether the order of a sum may depend on M.
+    # How cache lines lie in a and in b: "along k", "across k", or "straddled" by rows.
+    lines: tuple[str, ...] = ("along k", "along k")
     math: str = "half"  # For float32: "tf32", "planes" or "ieee". Or a weight's kind.
     itemsize: int = 2  # Bytes that TMA loads for each value.
     passes: int = 1  # The tensor cores' time, as a multiple of half precision's.
@@ -65,6 +67,19 @@ class _Problem(NamedTuple):
         room = 65536 if self.epilogue_loads and tile.per_sm == 1 else 32768
         column = tile.per_sm * rows * self.epilogue_bytes
         return min(wide, max(32, room >> (column - 1).bit_length()))
+
+    def trusted(self, tiles: Sequence[_Tile]) -> list[_Tile]:
+        """The tiles that the planner picks from. `kgen tune` may time the others."""
+        # So many sums for each warp leave no registers for unaligned loads. And they
+        # pay only with two programs on an SM, which takes much shared memory.
+        is_roomy = self.aligned and self.gpu.shared > 2**17
+        by_pointers = [
+            tile
+            for tile in tiles
+            if not tile.tma and (is_roomy or tile.m * tile.n < 4096 * tile.warps)
+        ]
+        by_tma = [tile for tile in tiles if tile.tma and self.gpu.card.prefers_tma]
+        return by_tma + by_pointers
 
     def fitted(self, tiles: Sequence[_Tile]) -> Iterator[_Tile]:
         """The tiles that this GPU can run, with the stages that shared memory holds."""

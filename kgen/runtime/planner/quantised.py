@@ -16,6 +16,7 @@ class _WideningCosts(NamedTuple):
     widen_ns: float  # An SM's time for a value of the weight,
     input_ns: float  # for one of the input,
     multiply_ns: float  # and for their product.
+    scaled_ns: float  # All three, for each product of a tile that scales the weight.
     wait_ns: float  # The wait in each step, which programs on one SM share.
     pointer_pace: float
     fill_ns: float
@@ -56,6 +57,10 @@ def _quantised_cost(problem: _QuantisedProblem, schedule: _Schedule) -> float:
     step = (
         tile.n * (costs.widen_ns + tile.m * costs.multiply_ns) + tile.m * costs.input_ns
     )
+    if tile.m > 128:  # It has a K loop of its own.
+        step = tile.m * tile.n * costs.scaled_ns
+    elif problem.m > 128:  # Measured: under such a load the clock falls.
+        step *= 1.25
     step *= tile.k * (1 if tile.tma else costs.pointer_pace)
     step = turns * step + math.ceil(turns / tile.per_sm) * costs.wait_ns
     busy = math.ceil(problem.k / slices / tile.k) * step
@@ -69,13 +74,15 @@ def _quantised_cost(problem: _QuantisedProblem, schedule: _Schedule) -> float:
 @functools.lru_cache(4096, typed=True)
 def _cheapest_quantised(problem: _QuantisedProblem, wide: _Problem) -> _Schedule | None:
     """None where it is faster to widen the weight in memory first."""
-    if wide.m > 512:  # The model misses how a GPU slows down under such a load.
+    if wide.m > 512:  # From here on, the tensor cores have no time to spare.
         return None
     cost = functools.partial(_quantised_cost, problem)
-    best = min(problem.schedules(problem.tiles), key=cost, default=None)
+    best = min(
+        problem.schedules(problem.trusted(problem.tiles)), key=cost, default=None
+    )
     moved = wide.n * wide.k * (problem.weight_bytes + 2)
     widening = _EXTRA_NS + moved / _MEMORY_BYTES_PER_NS
-    product = min(_cost(wide, each) for each in wide.schedules(_TILES))
+    product = min(_cost(wide, each) for each in wide.schedules(wide.trusted(_TILES)))
     return best if best and cost(best) < widening + product else None
 
 
@@ -96,8 +103,8 @@ class _BytesProblem(_QuantisedProblem):
         _Tile( 64,  64, 128, 4,    3,     2,     False, False,     True),
     )  # fmt: skip
     costs = _WideningCosts(
-        widen_ns=0.0153, input_ns=0.00415, multiply_ns=0.000109, wait_ns=286,
-        pointer_pace=1.18, fill_ns=2420, bytes_per_ns=2920, sum_ns=1360,
+        widen_ns=0.0153, input_ns=0.00415, multiply_ns=0.000109, scaled_ns=0.00026,
+        wait_ns=286, pointer_pace=1.18, fill_ns=2420, bytes_per_ns=2920, sum_ns=1360,
     )  # fmt: skip
 
 
@@ -117,6 +124,6 @@ class _NibblesProblem(_QuantisedProblem):
         _Tile( 64, 128, 128, 8,    3,     1,     False, False,     True),
     )  # fmt: skip
     costs = _WideningCosts(
-        widen_ns=0.00507, input_ns=0.0108, multiply_ns=0.000303, wait_ns=257,
-        pointer_pace=1.17, fill_ns=2870, bytes_per_ns=2740, sum_ns=685,
+        widen_ns=0.00507, input_ns=0.0108, multiply_ns=0.000303, scaled_ns=0.00031,
+        wait_ns=257, pointer_pace=1.17, fill_ns=2870, bytes_per_ns=2740, sum_ns=685,
     )  # fmt: skip

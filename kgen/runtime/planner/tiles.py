@@ -26,30 +26,42 @@ class _Tile(NamedTuple):
         return height // rows, rows, wide, width - wide
 
 
-_TILES = (
-    #       m    n    k  warps stages per_sm tma    persistent transposed
-    _Tile(128, 256,  64, 8,    4,     1,     True,  True,      False),
-    _Tile(128, 128,  64, 4,    6,     1,     True,  True,      False),
-    _Tile(128, 128,  64, 4,    3,     2,     True,  True,      False),
-    _Tile( 64,  64,  64, 4,    4,     3,     True,  True,      False),
-    _Tile(192, 256,  64, 8,    4,     1,     True,  False,     False),
-    _Tile(320, 128,  64, 8,    4,     1,     True,  False,     True),
-    _Tile(192, 128,  64, 4,    5,     1,     True,  False,     False),
-    _Tile(128, 192,  64, 4,    5,     1,     True,  False,     True),
-    _Tile( 64, 320,  64, 4,    4,     1,     True,  False,     False),
-    _Tile( 64, 256,  64, 4,    5,     1,     True,  False,     False),
-    _Tile( 64, 192,  64, 4,    7,     1,     True,  False,     False),
-    _Tile(128,  64, 128, 4,    4,     1,     True,  False,     False),
-    _Tile( 64, 128, 128, 4,    4,     1,     True,  False,     False),
-    _Tile( 64,  64, 128, 4,    7,     1,     True,  False,     False),
-    _Tile( 32, 128, 128, 4,    5,     1,     True,  False,     True),
-    _Tile( 32,  64, 256, 4,    4,     1,     True,  False,     True),
-    _Tile(128, 128,  64, 8,    3,     2,     False, False,     False),
-    _Tile( 64,  64,  64, 4,    3,     4,     False, False,     False),
-    _Tile( 16,  64, 256, 4,    5,     1,     False, False,     True),
-    _Tile( 16,  64, 128, 4,    5,     2,     False, False,     True),
-    _Tile( 32,  32,  64, 1,    2,     8,     False, False,     False),
-)  # fmt: skip
+# Each tile, and its pace: the time that it really takes, over the cost model's.
+_PACES = {
+    #       m    n    k  warps stages per_sm tma    persistent transposed  pace
+    _Tile(128, 256,  64, 8,    4,     1,     True,  True,      False):     1.03,
+    _Tile(128, 128,  64, 4,    6,     1,     True,  True,      False):     1.01,
+    _Tile(128, 128,  64, 4,    3,     2,     True,  True,      False):     0.99,
+    _Tile(128,  64,  64, 4,    4,     2,     True,  True,      False):     0.94,
+    _Tile( 64, 128,  64, 4,    4,     2,     True,  True,      False):     1.01,
+    _Tile(192, 128,  64, 4,    5,     1,     True,  False,     False):     1.04,
+    _Tile( 64, 384,  64, 4,    4,     1,     True,  False,     False):     0.99,
+    _Tile(192, 128,  32, 4,    5,     2,     True,  False,     False):     0.99,
+    _Tile(320,  64,  64, 4,    4,     1,     True,  False,     True):      1.05,
+    _Tile( 64, 320,  64, 4,    4,     1,     True,  False,     False):     0.97,
+    _Tile(160, 128,  64, 4,    3,     2,     True,  False,     True):      1.02,
+    _Tile( 64, 320,  32, 4,    4,     2,     True,  False,     False):     0.96,
+    _Tile(144, 128,  64, 4,    3,     2,     True,  False,     True):      1.03,
+    _Tile( 64, 256,  64, 4,    5,     1,     True,  False,     False):     1.01,
+    _Tile(128, 128,  64, 4,    3,     2,     True,  False,     False):     0.99,
+    _Tile( 64, 192,  64, 4,    7,     1,     True,  False,     False):     0.97,
+    _Tile( 64, 160,  64, 4,    7,     1,     True,  False,     False):     1.03,
+    _Tile(128,  64, 128, 4,    4,     1,     True,  False,     False):     0.99,
+    _Tile( 64, 128, 128, 4,    4,     1,     True,  False,     False):     1.02,
+    _Tile( 64, 128,  64, 4,    3,     3,     True,  False,     False):     0.93,
+    _Tile( 64,  64, 128, 4,    7,     1,     True,  False,     False):     1.05,
+    _Tile( 32, 128, 128, 4,    5,     1,     True,  False,     True):      0.95,
+    _Tile( 32,  64, 256, 4,    4,     1,     True,  False,     True):      1.12,
+    _Tile(128, 128,  64, 4,    3,     2,     False, True,      False):     1.09,
+    _Tile(128, 128,  64, 4,    3,     2,     False, False,     False):     0.96,
+    _Tile(128, 128,  64, 8,    3,     2,     False, False,     False):     1.02,
+    _Tile( 64, 128,  64, 4,    3,     3,     False, False,     False):     0.91,
+    _Tile( 64,  64,  64, 4,    3,     4,     False, False,     False):     0.97,
+    _Tile( 16,  64, 256, 4,    5,     1,     False, False,     True):      1.06,
+    _Tile( 16,  64, 128, 4,    5,     2,     False, False,     True):      0.96,
+    _Tile( 32,  32,  64, 1,    2,     8,     False, False,     False):     1.00,
+}  # fmt: skip
+_TILES = tuple(_PACES)
 
 # One K step for all keeps the order of summation the same.
 _FLOAT32_TILES: tuple[_Tile, ...] = (

@@ -33,11 +33,7 @@ def _tuned_row(
     m = _coarse(problem.m)
     for row in table:
         rounded = _coarse(row.batch, 1), _coarse(row.n), _coarse(row.k)
-        if (
-            row[: len(kind)] == kind
-            and rounded == sizes
-            and m in row.m
-        ):
+        if row[: len(kind)] == kind and rounded == sizes and m in row.m:
             return row
     return None
 

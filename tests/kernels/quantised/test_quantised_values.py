@@ -35,6 +35,14 @@ def test_each_layout_of_scales(kind, layout, path):
         check(module, kind, layout)
 
 
+@pytest.mark.parametrize("dtype, scales", [(BF16, BF16), (FP16, FP32), (FP16, BF16)])
+@pytest.mark.parametrize("kind, layout", LAYOUTS)
+def test_the_tile_of_256_rows_scales_the_weight_in_each_layout(kind, layout, dtype, scales):
+    module = load(f"linear --weights {kind} --dtype any")
+    with in_registers(module, slices=2, m=256, k=64, tma=True):
+        check(module, kind, layout, 70, 136, 2176 if ON_GPU else 384, dtype, scales)
+
+
 @BOTH_PATHS
 @pytest.mark.parametrize(
     "kind, layout, n, k",
