@@ -36,7 +36,11 @@ CALLS = {
 def real_cases(seed: int, suites: Collection[str]) -> list[Case]:
     """Each of CALLS gets the first layer of each model, which `real_layers` has too."""
     random = Random(f"{seed} real layers")
-    layers = [draw_layer(random, *widths) for widths in [*WIDTHS.values()] * LAYERS_OF_A_MODEL]
+    layers: list[Case] = []
+    for widths in [*WIDTHS.values()] * LAYERS_OF_A_MODEL:
+        while (layer := draw_layer(random, *widths)) in layers:
+            pass
+        layers.append(layer)
     cases = [
         replace(product, suite="real_layers", op="mm")
         for layer in layers

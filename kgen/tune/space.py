@@ -74,6 +74,7 @@ def _new_tiles(task: Task) -> Iterator[Tile]:
     steps = [k for k in BLOCK_SIZES[1:] if k < 2 * timed.k or k == BLOCK_SIZES[1]]
     # An fp32 product is offered no TMA where the copies for it would be too large.
     loadings = [(True, True), (True, False)] if any(tile.tma for tile in task.tiles) else []
+    loadings += [(False, True), (False, False)]  # Whether by TMA, and whether persistent.
     for (m, n, transposed), warps, per_sm in product(_shapes(task), (1, 2, 4, 8), (1, 2, 4, 8)):
         sums = m * n * (3 if timed.math == "planes" else 2 if timed.math in WEIGHTS else 1)
         if sums // (32 * warps) not in SUMS_PER_THREAD or sums * per_sm > SUMS_PER_SM:
@@ -86,7 +87,7 @@ def _new_tiles(task: Task) -> Iterator[Tile]:
         # Any other tile is stored in strips, which always fit.
         if transposed and m * n * timed.staged > task.shared // per_sm - BARRIER_BYTES:
             continue
-        for k, (tma, persistent) in product(steps, [*loadings, (False, False)]):
+        for k, (tma, persistent) in product(steps, loadings):
             if persistent and not one_block:
                 continue
             wanted = Tile(m, n, k, warps, MAX_STAGES, per_sm, tma, persistent, transposed)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from catalogue import BMM, COLUMN, FP32, FULL, LINEAR_GELU, MM, ROW
 from layouts import relaid
-from paths import COPY, forced, launches, pinned, planned_tiles, pretending
+from paths import COPY, SMALL_TILE, forced, launches, pinned, planned_tiles, pretending
 from subject import Subject
 from support import DEVICE, randn, slow
 
@@ -52,6 +52,15 @@ def test_no_tile_adds_twice_to_an_out_that_is_the_bias(share):
         with pinned(subject.module, tile):
             subject(**inputs | {"input": bias}, out=bias)
         subject.check_result(bias, **inputs)
+
+
+@pytest.mark.parametrize("k", [80, 75])
+@pytest.mark.parametrize("command", [ROW, FP32])
+def test_a_tile_that_tuning_may_pick_on_blackwell(command, k):
+    """Those cards take float32 as it is, where Hopper cuts it into planes."""
+    subject, tile = Subject(command), SMALL_TILE._replace(tma=True)
+    with pretending(subject.module, arch="sm_120"), pinned(subject.module, tile):
+        subject.check(**subject.inputs(136, 80, k))
 
 
 @pytest.mark.parametrize("k, copies", [(4104, 1), (4096, 0)])

@@ -165,6 +165,29 @@ def compile_every_quantised_tile(kind, gpu):
     return compiled
 
 
+def compile_tunes_first_candidates(gpu):
+    """Whether the planner's choice, and then each that `kgen tune` tries first, loads by TMA."""
+    import torch
+
+    x, pending = torch.empty(4096, 4096, dtype=torch.bfloat16), []
+
+    def choose(product, planned):
+        if not found:
+            schedules = product.problem.schedules(product.tiles)
+            whole = [each for each in schedules if each.slices == 1 and not each.tail]
+            pending.extend(sorted(whole, key=lambda each: product.cost(product.problem, each))[:3])
+        schedule = pending.pop() if found else planned
+        found.append(schedule.tile.tma)
+        return schedule
+
+    found = []
+    with _never_launching("linear_gelu_tanh_bf16", gpu) as module:
+        while pending or not found:
+            with _choosing(module, choose):
+                module.linear_gelu_tanh(x, x, x[0])
+    return found
+
+
 @contextmanager
 def _never_launching(name, gpu):
     """The module runs as it would on that GPU, up to the moment of each launch."""

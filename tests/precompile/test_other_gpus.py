@@ -5,7 +5,11 @@ import re
 import subprocess
 
 import pytest
-from shim_probes import compile_every_quantised_tile, compile_kernels
+from shim_probes import (
+    compile_every_quantised_tile,
+    compile_kernels,
+    compile_tunes_first_candidates,
+)
 
 # For each architecture: a card, its shared memory, and its tensor cores' instruction.
 TARGETS = {
@@ -68,6 +72,15 @@ def test_bf16_fits_uses_tensor_cores_and_does_not_spill(apart, cache, arch):
     for kernel in products(cache, arch):
         assert instruction in assembly(kernel, arch)
         assert spilled_bytes(kernel, arch) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_100", "sm_120"])
+def test_on_blackwell_the_planner_takes_pointers_and_tuning_tries_tma(apart, cache, arch):
+    planned, *tried = apart(compile_tunes_first_candidates, TARGETS[arch][0])
+    assert not planned and any(tried)
+    by_tma = ["cp.async.bulk.tensor" in assembly(kernel, arch) for kernel in products(cache, arch)]
+    assert sum(by_tma) == sum(tried)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import math
 import pytest
 from shim_modules import family_of
 
-from kgen.runtime.planner.problems import _coarse
+from kgen.runtime.planner.problems import _rounded
 from kgen.runtime.precompile.flags import _checked_flags
 from kgen.runtime.precompile.sampling import _all_samples
 from kgen.runtime.precompile.shapes import _parse_shape, _sampled_sizes
@@ -52,8 +52,8 @@ def test_only_a_products_tensors_must_fit_and_not_all_its_terms():
 @pytest.mark.parametrize(
     ("axis", "axes", "rounded"),
     [
-        ("M", "MNK", _coarse),
-        ("B", "BMNK", lambda size: _coarse(size, 1)),
+        ("M", "MNK", _rounded),
+        ("B", "BMNK", lambda size: _rounded(size, 1)),
         ("N", "MN", lambda size: math.ceil(math.log2(size))),
     ],
     ids=["rows", "batch", "elementwise"],

@@ -64,7 +64,6 @@ def test_a_header_of_the_first_release_opens_whole():
         (SLICED, "slices=3", "slices=99999", "slices"),
         (SLICED, "tma=yes", "tma=1", "yes, no"),
         (SLICED, "persistent=no", "persistent=yes", "powers of two"),
-        (IEEE, "persistent=no", "persistent=yes", "tma=yes"),
         (SLICED, " k=14336", "", "k is missing"),
         (SLICED, "k=14336", "k=1 k=2", "twice"),
         (SLICED, "k=14336", "k=14336 fast", "key=value"),

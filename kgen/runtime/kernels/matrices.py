@@ -16,7 +16,7 @@ def _locate(matrix, row, col, ROWS, COLS):
     # Kept apart from the corner, the offsets are computed once for a whole K loop.
     offsets = rows.to(tl.int64) * row_stride + cols.to(tl.int64) * col_stride
     corner = tl.cast(row, tl.int64) * row_stride + tl.cast(col, tl.int64) * col_stride
-    return base + corner + offsets, (rows < height - row) & (cols < width - col)
+    return base + corner + offsets, (rows < -row + height) & (cols < -col + width)
 
 
 @triton.jit

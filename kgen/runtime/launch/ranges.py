@@ -1,9 +1,9 @@
 """One plan for a range of rows
 
 Batches without padding have another number of rows in each call, and planning takes
-ten times as long as a call. So a range of rows that the planner rounds alike is planned
-at both its ends. If those plans differ only in sizes that are multiples of the rows,
-a call in between just multiplies. Otherwise each layout gets a plan of its own.
+ten times as long as a call. So a range of rows that the planner rounds alike is
+planned at both its ends. If those plans differ only in sizes that are multiples of
+the rows, a call in between just multiplies. Otherwise each layout gets its own plan.
 """
 
 import copy

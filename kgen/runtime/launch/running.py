@@ -13,7 +13,7 @@ from kgen.runtime.launch.ranges import _multiples, _plan_range, _range_round
 from kgen.runtime.planner.problems import _rounded
 
 _MOST_PLANS = 4096
-_FEW_ROWS = 64  # Up to here, each number of rows keeps a plan of its own.
+_RANGES_START = 65  # Each smaller number of rows keeps a plan of its own.
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,7 +43,7 @@ def _range_plan(tensors: dict, kind: tuple, sizes: _Sizes) -> tuple[Any, int]:
     """
     plans = _machine.plans
     for rows in sizes:
-        family = rows > _FEW_ROWS and plans.get(_family_key(kind, sizes, rows))
+        family = rows >= _RANGES_START and plans.get(_family_key(kind, sizes, rows))
         if not family or family.planned < _machine.layouts_before_ranges:
             continue
         key: tuple = (family,)
@@ -60,7 +60,7 @@ def _range_plan(tensors: dict, kind: tuple, sizes: _Sizes) -> tuple[Any, int]:
 def _own_plan(tensors: dict, kind: tuple, sizes: _Sizes) -> Any:
     make_plan, options = kind[:2]
     plan = _remember((kind, sizes), make_plan(*tensors.values(), *options))
-    for rows in {size for size in sizes if size > _FEW_ROWS}:
+    for rows in {size for size in sizes if size >= _RANGES_START}:
         key = _family_key(kind, sizes, rows)
         if (family := _machine.plans.get(key)) is None:
             family = _remember(key, _Family(_multiples(tensors, rows)))

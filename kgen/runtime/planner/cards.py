@@ -10,6 +10,7 @@ class _Card(NamedTuple):
     prefers_tma: bool = False  # Where that was never timed, only tuning turns it on.
     # Programmatic dependent launch: a kernel starts before the previous one has ended.
     has_pdl: bool = False
+    staging: int = 0  # Further bytes of shared memory that a persistent tile takes.
     stages: int | None = None  # In place of each tile's own.
     options: tuple[tuple[str, int], ...] = ()  # For Triton's compiler.
 
@@ -18,7 +19,8 @@ _CARDS = {
     "sm_90": _Card(
         has_tma=True, prefers_tma=True, has_pdl=True, options=(("launch_pdl", True),)
     ),
-    "blackwell": _Card(has_tma=True),
+    "sm_100": _Card(has_tma=True, staging=49152),
+    "sm_120": _Card(has_tma=True),
     "gfx": _Card(stages=2, options=(("matrix_instr_nonkdim", 16), ("kpack", 1))),
     "interpreter": _Card(has_tma=True, prefers_tma=True),
 }
@@ -35,6 +37,8 @@ class _Gpu(NamedTuple):
 
     @property
     def card(self) -> _Card:
-        if self.arch.startswith("sm_") and int(self.arch[3:]) >= 100:
-            return _CARDS["blackwell"]
-        return _CARDS.get("gfx" if self.is_amd else self.arch, _Card())
+        if self.is_amd:
+            return _CARDS["gfx"]
+        if self.arch.startswith("sm_1"):  # Blackwell has two kinds of tensor core.
+            return _CARDS["sm_120" if self.arch.startswith("sm_12") else "sm_100"]
+        return _CARDS.get(self.arch, _Card())

@@ -11,7 +11,7 @@ from kgen.runtime.planner.tiles import _Tile
 def _grain(size: int, least: int = 16) -> int:
     """It keeps the count exact for tiles of 32 up to 4096, and of 128 up to 16384."""
     grain = 1 << (size - 1).bit_length() >> (7 if size <= 16384 else 6)
-    return grain if grain > least else least
+    return max(grain, least)
 
 
 def _rounded(size: int, least: int = 16) -> int:
@@ -89,7 +89,7 @@ class _Problem(NamedTuple):
                 continue
             room = self.gpu.shared - 2048  # Barriers and vectors need a little.
             if tile.persistent:  # It stores one tile while it loads the next.
-                room -= tile.m * self.strip(tile) * self.epilogue_bytes
+                room -= tile.m * self.strip(tile) * self.epilogue_bytes + card.staging
             itemsize = self.itemsize if tile.tma else min(self.itemsize, 4)
             stages = min(tile.stages, room // ((tile.m + tile.n) * tile.k * itemsize))
             if stages and card.stages:  # AMD's two stages take one buffer.
