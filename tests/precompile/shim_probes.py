@@ -150,7 +150,7 @@ def compile_every_quantised_tile(kind, gpu):
             return _Schedule(planned.tile)
         if pending:
             return _Schedule(pending.pop())
-        pending.extend(product.problem.fitted(product.tiles))
+        pending.extend(product.problem.fitted(product.problem.trusted(product.tiles)))
         return None
 
     def call():

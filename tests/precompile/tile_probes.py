@@ -45,7 +45,7 @@ def _kernels(module, program, slices):
 
     def choose(product, planned):
         choices = {}
-        for schedule in product.problem.schedules(product.tiles):
+        for schedule in product.problem.schedules(product.problem.trusted(product.tiles)):
             if schedule.slices == 1 or slices:
                 choice = schedule.tile._replace(stages=0), schedule.slices > 1
                 choices.setdefault(choice, schedule)

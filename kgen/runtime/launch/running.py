@@ -51,7 +51,8 @@ def _range_plan(tensors: dict, kind: tuple, sizes: _Sizes) -> tuple[Any, int]:
             key += (_rounded(multiple * rows),)
         if (plan := plans.get(key, False)) is False:
             span = _range_round(rows, family.multiples)
-            plan = _remember(key, _plan_range(*kind[:2], tensors, rows, span))
+            make_plan, options = kind[:2]
+            plan = _remember(key, _plan_range(make_plan, options, tensors, rows, span))
         if plan:
             return plan, rows
     return None, 0

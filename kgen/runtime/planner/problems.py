@@ -70,16 +70,20 @@ class _Problem(NamedTuple):
 
     def trusted(self, tiles: Sequence[_Tile]) -> list[_Tile]:
         """The tiles that the planner picks from. `kgen tune` may time the others."""
-        # So many sums for each warp leave no registers for unaligned loads. And they
-        # pay only with two programs on an SM, which takes much shared memory.
-        is_roomy = self.aligned and self.gpu.shared > 2**17
-        by_pointers = [
-            tile
-            for tile in tiles
-            if not tile.tma and (is_roomy or tile.m * tile.n < 4096 * tile.warps)
-        ]
-        by_tma = [tile for tile in tiles if tile.tma and self.gpu.card.prefers_tma]
-        return by_tma + by_pointers
+        return [tile for tile in tiles if self.trusts(tile)]
+
+    def trusts(self, tile: _Tile) -> bool:
+        if tile.tma:  # The widest has no registers left for an ending that loads.
+            is_too_wide = tile.n >= 384 and self.epilogue_loads
+            return self.gpu.card.prefers_tma and not is_too_wide
+        if tile.persistent and self.batch == 1:  # It serves the short K of attention.
+            return False
+        if not tile.is_crowded:
+            return True
+        # It has no registers for anything unusual. And it pays only with two programs
+        # on an SM, which takes much shared memory.
+        is_usual = self.aligned and self.math == "half" and self.epilogue_bytes == 2
+        return is_usual and self.gpu.shared > 2**17
 
     def fitted(self, tiles: Sequence[_Tile]) -> Iterator[_Tile]:
         """The tiles that this GPU can run, with the stages that shared memory holds."""
@@ -115,6 +119,10 @@ class _Problem(NamedTuple):
 
 class _OneBlockProblem(_Problem):
     """Its ending needs each tile whole, as one block that is not transposed."""
+
+    def trusts(self, tile: _Tile) -> bool:
+        """Such an ending needs many registers, and so do pointers."""
+        return super().trusts(tile) and (tile.tma or not tile.is_crowded)
 
     def schedules(self, tiles: Sequence[_Tile]) -> Iterator[_Schedule]:
         for tile in self.fitted(tiles):

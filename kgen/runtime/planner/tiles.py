@@ -17,6 +17,11 @@ class _Tile(NamedTuple):
     persistent: bool  # Whether a program takes many tiles, and loads while it stores.
     transposed: bool  # Whether it is computed that way: wgmma takes rows by 64s.
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether its sums take half of the registers that a thread can have."""
+        return self.m * self.n >= 128 * 32 * self.warps
+
     def blocks(self) -> tuple[int, int, int, int]:
         """Triton's blocks are powers of two, so a tile of 64 x 192 is two of them:
         | rows x wide: 64 x 128 | rows x narrow: 64 x 64 |   stacked `parts` high
@@ -52,7 +57,7 @@ _PACES = {
     _Tile( 64,  64, 128, 4,    7,     1,     True,  False,     False):     1.05,
     _Tile( 32, 128, 128, 4,    5,     1,     True,  False,     True):      0.95,
     _Tile( 32,  64, 256, 4,    4,     1,     True,  False,     True):      1.12,
-    _Tile(128, 128,  64, 4,    3,     2,     False, True,      False):     1.09,
+    _Tile(128, 128,  32, 4,    4,     2,     False, True,      False):     1.25,
     _Tile(128, 128,  64, 4,    3,     2,     False, False,     False):     0.96,
     _Tile(128, 128,  64, 8,    3,     2,     False, False,     False):     1.02,
     _Tile( 64, 128,  64, 4,    3,     3,     False, False,     False):     0.91,
@@ -76,7 +81,7 @@ _FLOAT32_TILES: tuple[_Tile, ...] = (
 _TF32_TILES = tuple(
     tile._replace(k=tile.k // 2)
     for tile in _TILES
-    if (tile.m * tile.n).bit_count() == 1
+    if (tile.m * tile.n).bit_count() == 1 and tile.k >= 64
 )
 
 _GROUP_TILES = (
