@@ -75,6 +75,8 @@ def loss(cases: list[Timed]) -> float:
 def fit(cases: list[Timed], names: list[str]) -> None:
     constants, paces, least = vars(costs), costs._PACE_OF_TILE, loss(cases)
 
+    timed = {x.tile[:4] + x.tile[5:] for case in cases for x in case.schedules}
+
     def try_values(table: dict, key: Any, *values: float) -> None:
         nonlocal least
         old = table[key]
@@ -89,8 +91,8 @@ def fit(cases: list[Timed], names: list[str]) -> None:
         for name in names:
             moved = constants[name] * step, constants[name] / step
             try_values(constants, name, *(float(f"{value:.3g}") for value in moved))
-        for tile, pace in paces.items():
-            try_values(paces, tile, pace + PACE_STEP, pace - PACE_STEP)
+        for tile in sorted(timed):
+            try_values(paces, tile, paces[tile] + PACE_STEP, paces[tile] - PACE_STEP)
 
 
 def report(cases: list[Timed]) -> None:

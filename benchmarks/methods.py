@@ -57,8 +57,8 @@ def layer_time(job: Job, *, grad_enabled: bool) -> Iterator[Timing]:
 def new_rows(job: Job) -> Iterator[Timing]:
     """The host's time for a call with a fixed M, against that with a new M on each call.
 
-    M is drawn from the upper half of the case's. The first rounds meet ranges of M that have no
-    plan yet, and the median leaves them out.
+    M is drawn from the upper half of the case's. A warm-up plans each range of M, as the first
+    steps of a training run do.
     """
     function, random = contender(job, job.target), Random(0)
     tensors, grad = make_inputs(job), make_grad(job)
@@ -82,6 +82,8 @@ def new_rows(job: Job) -> Iterator[Timing]:
 
     fixed = partial(turn_us, lambda: job.case.m * 3 // 4 + 1)
     changing = partial(turn_us, partial(random.randint, job.case.m // 2, job.case.m))
+    for _ in range(HOST_ROUNDS):
+        changing()
     times = take_turns(fixed, changing, HOST_ROUNDS)
     last = replace(job, case=replace(job.case, m=job.case.m - 1))  # A range's plan serves it.
     check(last, partial(step, function), make_inputs(last), make_grad(last))

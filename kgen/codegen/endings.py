@@ -32,8 +32,6 @@ def bias(spec: Spec, factor: str = "") -> Ending:
     if factor:
         parameters.append(Parameter(factor, "number", label=factor))
         options.append(factor)
-    if spec.op.batched:
-        options.append("IN_BATCH=True")
 
     def adding(form: str, note: str = "") -> Step:
         return change("_plus", "bias", "BIAS", *options, when=f'BIAS == "{form}"', note=note)

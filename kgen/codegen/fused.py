@@ -69,10 +69,7 @@ class Fused:
         return before + Ending(parameters, on_strip=steps)
 
     def _read(self, matrix: Parameter) -> str:
-        arguments = [matrix.name, "m", "{n}", "*{block}.shape", f'"{matrix.form}"']
-        if self.spec.op.batched:
-            arguments.append("IN_BATCH=True")
-        return f"_read({', '.join(arguments)})"
+        return f'_read({matrix.name}, m, {{n}}, *{{block}}.shape, "{matrix.form}")'
 
 
 def fused_of(spec: Spec) -> Fused | None:

@@ -189,3 +189,29 @@ def test_each_method_runs_and_a_missed_floor_exits_1(fake_gpu, tmp_path, monkeyp
     found = json.loads((tmp_path / "out.json").read_text())["suites"]
     baselines = ["torch", "torch", "copy", "add", "mm_bf16", "torch"]
     assert [suite["baseline"] for suite in found] == baselines
+
+
+def test_a_long_case_has_a_floor_of_its_own(job_of):
+    job = job_of("mm", "1,8,8")
+    job = replace(job, case=replace(job.case, suite="real_layers"))
+    fast = [Result(job, [Timing("torch", 120, 100)])] * 3
+    for torch_us, verdict in (85, "goal met"), (170, "1 LONG UNDER 0.87"):
+        rows, _ = suites.judge([*fast, Result(job, [Timing("torch", torch_us, torch_us / 0.85)])])
+        assert [row[-1] for row in rows] == [verdict]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suite", ["new_rows", "new_rows_training", "new_rows_lora"])
+def test_each_case_of_changing_rows_runs(fake_gpu, tmp_path, monkeypatch, suite):
+    monkeypatch.setattr(methods, "HOST_ROUNDS", 1)
+    monkeypatch.setattr(methods, "SHORT_BURST", 2)
+    for job in suites.make_jobs([suite], 0, suites.Modules(tmp_path)):
+        (timing,) = suites.by_method(replace(job, case=replace(job.case, m=24, n=64, k=128)))
+        assert timing.baseline == "fixed" and timing.ratio > 0
+
+
+@pytest.mark.slow
+def test_a_bias_is_timed_against_kgens_own_mm_and_then_against_torch(fake_gpu, tmp_path):
+    job = suites.make_jobs(["real_addmm_column"], 0, suites.Modules(tmp_path))[0]
+    timings = suites.by_method(replace(job, case=replace(job.case, m=8, n=16, k=16)))
+    assert [timing.baseline for timing in timings] == ["mm", "torch"]

@@ -178,5 +178,8 @@ def test_each_tile_fits_and_is_not_serialised(apart, tmp_path, case):
     assert any(each.kernel.endswith("_slice_kernel") for each in kernels) == case.slices
     assert [each for each in kernels if each.serialised] == []
     assert [each for each in kernels if each.shared > SHARED_BYTES] == []
+    # With one program fewer on each SM than the planner counts on, a tile is a third slower.
+    by_tma = [each for each in kernels if "tma=True" in each.tile and each.per_sm == 2]
+    assert [each for each in by_tma if each.resident < 2] == []
     if not case.may_spill:  # An adapter's thin product, the one with `scaling`, has few columns.
         assert [each for each in kernels if each.spills and "scaling" not in each.given] == []

@@ -16,13 +16,12 @@ def _times(block, m, n, factor):
 
 @triton.jit
 def _times_rows(block, m, n, factors):
-    return block * _load(factors, m, 0, block.shape[0], 1)
+    return block * _read(factors, m, n, block.shape[0], block.shape[1], "row")
 
 
 @triton.jit
-def _plus(block, m, n, bias, FORM, factor=1.0, IN_BATCH: tl.constexpr = False):
-    values = _read(bias, m, n, block.shape[0], block.shape[1], FORM, IN_BATCH)
-    return block + factor * values
+def _plus(block, m, n, bias, FORM, factor=1.0):
+    return block + factor * _read(bias, m, n, block.shape[0], block.shape[1], FORM)
 
 
 @triton.jit

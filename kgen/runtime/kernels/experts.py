@@ -18,7 +18,7 @@ def _rows_of(matrix, rows, end, m, ROWS):
         return _ending_at(matrix, end)
     else:
         base, _, width, row_stride, col_stride = matrix
-        picked = _load(_ending_at(rows, end), m, 0, ROWS, 1)
+        picked = _load(_ending_at(rows, end), m, 0, ROWS, 1).reshape(ROWS)[:, None]
         return base + picked * row_stride, _END, width, 0, col_stride
 
 

@@ -64,16 +64,12 @@ def _pick(batch, z):
 
 
 @triton.jit
-def _read(matrix, m, n, ROWS, COLS, FORM, IN_BATCH: tl.constexpr = False):
+def _read(matrix, m, n, ROWS, COLS, FORM):
     """An input's part of the block at (m, n), in float32. A vector stays a vector."""
-    if FORM == "row":
-        block = _load(matrix, m, 0, ROWS, 1)
-        if IN_BATCH:  # Read as a matrix, it would take a trip through shared memory.
-            block = block.reshape(ROWS)[:, None]
+    if FORM == "row":  # Read as a matrix, it would take a trip through shared memory.
+        block = _load(matrix, m, 0, ROWS, 1).reshape(ROWS)[:, None]
     elif FORM == "column":
-        block = _load(matrix, 0, n, 1, COLS)
-        if IN_BATCH:
-            block = block.reshape(COLS)[None, :]
+        block = _load(matrix, 0, n, 1, COLS).reshape(COLS)[None, :]
     else:
         block = _load(matrix, m, n, ROWS, COLS)
     return block.to(tl.float32)

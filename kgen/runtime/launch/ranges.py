@@ -62,16 +62,21 @@ class _RangePlan:
     """`scaled` has, for each step, the places and factors of the sizes that vary."""
 
     def __init__(self, plan: _Plan, scaled: list[list[tuple[int, int]]]) -> None:
-        self.device, self.steps, self.scaled = plan.device, plan.steps, scaled
-        self.copies: dict[int, list] = {}
+        self.device = plan.device
+        factors = {factor for sizes in scaled for _, factor in sizes}
+        # A launch keeps its kernel, and Triton has one for sizes that divide by 16 and
+        # another for others. So the rows of each such kind get copies of the steps.
+        copies: dict[tuple, list] = {}
+        self.steps_by_gcd = {}
+        for gcd in 1, 2, 4, 8, 16:
+            kind = tuple(factor * gcd % 16 == 0 for factor in factors)
+            if kind not in copies:
+                steps = map(copy.copy, plan.steps)
+                copies[kind] = list(zip(steps, scaled, strict=True))
+            self.steps_by_gcd[gcd] = copies[kind]
 
     def run(self, values: dict, rows: int) -> None:
-        # A launch keeps its kernel, which Triton specialises on how sizes divide by 16.
-        kind = math.gcd(rows, 16)
-        if (steps := self.copies.get(kind)) is None:
-            copies = map(copy.copy, self.steps)
-            steps = self.copies[kind] = list(zip(copies, self.scaled, strict=True))
-        for step, scaled in steps:
+        for step, scaled in self.steps_by_gcd[math.gcd(rows, 16)]:
             sizes = [*step.sizes]
             for place, factor in scaled:
                 sizes[place] = factor * rows

@@ -72,26 +72,33 @@ class _Launch(_Step):
         self.tf32_operands = 0  # How many of its descriptors must round to TF32.
         self.compiled = None  # From its first run on.
 
-        self.fixed: list = [None] * len(args)  # The arguments that no call changes,
+        self.fixed: list = list(args)  # The arguments that no size or call changes,
         self.numbers: list[tuple[int, int]] = []  # those that are one of `sizes`,
-        self.binders: list[tuple[int, Callable, slice]] = []  # and the others.
+        self.bound: list[tuple[int, Callable, slice]] = []  # and the others.
         for i, x in enumerate(args):
             start = len(self.sizes)
             if isinstance(x, _Argument):
                 self.sizes += x.sizes
-                self.binders.append((i, x.bind, slice(start, len(self.sizes))))
+                self.bound.append((i, x.bind, slice(start, len(self.sizes))))
                 self.fixed[i] = x.facts
             elif type(x) is int:
                 self.sizes += (x,)
                 self.numbers.append((i, start))
-            else:
-                self.fixed[i] = x
+                self.fixed[i] = int
         self.facts = kernel, programs, options, self.fixed
+        self.with_own_sizes = self.with_sizes(self.sizes)
 
-    def run(self, values: dict, sizes: _Sizes) -> None:
+    def with_sizes(self, sizes: _Sizes) -> tuple[list, list]:
+        """The arguments that are known then, and how a call binds each other one."""
         args = self.fixed.copy()
         for i, place in self.numbers:
             args[i] = sizes[place]
-        for i, bind, part in self.binders:
-            args[i] = bind(values, sizes[part])
+        return args, [(i, bind, sizes[part]) for i, bind, part in self.bound]
+
+    def run(self, values: dict, sizes: _Sizes) -> None:
+        is_own = sizes is self.sizes
+        args, binders = self.with_own_sizes if is_own else self.with_sizes(sizes)
+        args = args.copy()
+        for i, bind, part in binders:
+            args[i] = bind(values, part)
         _machine.launch(self, args, self.device)

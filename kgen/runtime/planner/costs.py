@@ -14,15 +14,15 @@ _LONG_NS, _POWER_OF_LOADS = 400_000, 0.12
 # The cost model of a Hopper card under load, fitted to timings of 500 shapes.
 _CYCLE_NS = 0.704  # An SM's tensor cores do 2048 multiply-adds in a cycle.
 _SHARED_BYTES_PER_CYCLE = 155  # What shared memory gives them and takes from TMA.
-_HALF_LINES = 1.36  # What a load costs if it takes only parts of cache lines.
+_HALF_LINES = 1.39  # What a load costs if it takes only parts of cache lines.
 _FILL_NS = 1580  # To start a program and fill its pipeline,
 _PERSISTENT_FILL_NS = 2890  # and the same for one that takes many tiles.
 _STORE_NS_PER_BYTE = 0.0462
-_PERSISTENT_STORE = 0.638  # The part of a store that the next tile's loads do not hide,
-_SHARED_SM_STORE = 0.427  # and the part that another program on the SM does not.
-_IDLE_TURN = 0.463  # What a missing program still costs, where an SM has room for it.
-_DRIFT = 0.0601  # In a long launch, programs that share an SM drift apart in the cache.
-_TAIL_NS = 301  # A second launch for the last wave, beyond its own fill.
+_PERSISTENT_STORE = 0.625  # The part of a store that the next tile's loads do not hide,
+_SHARED_SM_STORE = 0.411  # and the part that another program on the SM does not.
+_IDLE_TURN = 0.472  # What a missing program still costs, where an SM has room for it.
+_DRIFT = 0.0607  # In a long launch, programs that share an SM drift apart in the cache.
+_TAIL_NS = 307  # A second launch for the last wave, beyond its own fill.
 _EXTRA_NS = 1990  # A kernel that copies an operand, or that sums split-K's slices.
 _PARTIAL_BYTES_PER_NS = 3050  # Those slices are written and read again, in float32.
 
@@ -35,9 +35,9 @@ def _tile_ns(problem: _Problem, tile: _Tile, steps: int) -> float:
     parts, rows, wide, narrow = tile.blocks()
     # Each wgmma reads 64 rows of one operand and its width of the other.
     reads = math.ceil(parts * rows / 64) * (wide + narrow + (128 if narrow else 64))
-    loads = 0.0
+    loads, is_short = 0.0, tile.k * problem.itemsize < 128
     for size, lines in zip(tile[:2], problem.lines, strict=True):
-        is_cut = lines == "straddled" or (lines == "along k" and tile.k == 32)
+        is_cut = lines == "straddled" or (lines == "along k" and is_short)
         loads += size * (_HALF_LINES if is_cut else 1)
     shared = 2 * (reads + loads) / _SHARED_BYTES_PER_CYCLE
     cycles = max(tile.m * tile.n / 2048, shared) * tile.k * problem.passes

@@ -73,17 +73,20 @@ class _Problem(NamedTuple):
         return [tile for tile in tiles if self.trusts(tile)]
 
     def trusts(self, tile: _Tile) -> bool:
-        if tile.tma:  # The widest has no registers left for an ending that loads.
-            is_too_wide = tile.n >= 384 and self.epilogue_loads
-            return self.gpu.card.prefers_tma and not is_too_wide
+        prefers_tma = self.gpu.card.prefers_tma
+        if tile.tma:
+            spills = tile.n >= 384 and self.epilogue_loads
+            # Its short rows, if they straddle cache lines too, halve its speed.
+            starves = tile.k * self.itemsize < 128 and "straddled" in self.lines
+            return prefers_tma and not spills and not starves
+        if tile.m * tile.n > 64 * 64 and prefers_tma and not any(self.copies):
+            return False  # It is never faster than its like by TMA.
         if tile.persistent and self.batch == 1:  # It serves the short K of attention.
             return False
-        if not tile.is_crowded:
-            return True
-        # It has no registers for anything unusual. And it pays only with two programs
-        # on an SM, which takes much shared memory.
+        # A crowded tile has no registers for anything unusual. And it pays only with
+        # two programs on an SM, which takes much shared memory.
         is_usual = self.aligned and self.math == "half" and self.epilogue_bytes == 2
-        return is_usual and self.gpu.shared > 2**17
+        return not tile.is_crowded or (is_usual and self.gpu.shared > 2**17)
 
     def fitted(self, tiles: Sequence[_Tile]) -> Iterator[_Tile]:
         """The tiles that this GPU can run, with the stages that shared memory holds."""
@@ -121,8 +124,11 @@ class _OneBlockProblem(_Problem):
     """Its ending needs each tile whole, as one block that is not transposed."""
 
     def trusts(self, tile: _Tile) -> bool:
-        """Such an ending needs many registers, and so do pointers."""
-        return super().trusts(tile) and (tile.tma or not tile.is_crowded)
+        """Such an ending needs registers that pointers take, and shared memory that
+        two persistent programs take.
+        """
+        is_tight = tile.persistent and tile.per_sm > 1 if tile.tma else tile.is_crowded
+        return super().trusts(tile) and not is_tight
 
     def schedules(self, tiles: Sequence[_Tile]) -> Iterator[_Schedule]:
         for tile in self.fitted(tiles):
