@@ -108,6 +108,8 @@ class _ExpertLayer:
         halves = b.mT.unflatten(1, (2, groups.n // 2))
         copies = False, not _tma_can_load(halves)
         product.problem = product.problem._replace(copies=copies)
+        # Gathered rows take one more buffer, so two large programs do not fit an SM.
+        product.tiles = tuple(x for x in product.tiles if not (x.tma and x.per_sm > 1))
         tile = self.choose(product, tf32)
         width = tile.n // 2
         own: dict[str, Any] = {"left": _ByPointer("a", a), "sources": sources}

@@ -102,6 +102,9 @@ def _launch_product(product: _Product, schedule: _Schedule, kernels: _Kernels) -
 
     def launch(kernel: Any, part: _Tile, programs: int, **tiles: Any) -> None:
         sizes = {"num_warps": part.warps, "num_stages": part.stages}
+        if part.m == 16 and part.per_sm <= 2 and not plan.gpu.is_amd:
+            # Or ptxas spills, to make room for programs that will not be there.
+            sizes["maxnreg"] = 255
         named = _tile_arguments(product, part) | tiles
         step = plan.launch(kernel, programs, options | sizes, **named)
         if part.tma and problem.math == "tf32":
