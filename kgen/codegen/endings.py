@@ -41,6 +41,11 @@ def bias(spec: Spec, factor: str = "") -> Ending:
     return Ending(parameters, on_block, on_strip=[adding("full")])
 
 
+def residual() -> Ending:
+    step = change("_plus", "residual", '"full"', if_given="residual")
+    return Ending([Parameter("residual", "read")], on_strip=[step])
+
+
 def adapter() -> Ending:
     """A product with no adapter is scaled in its place. It is then one of the adapter's own."""
     parameters = [

@@ -135,7 +135,7 @@ class Product:
     def tile_parameters(self) -> list[str]:
         variables = [*self.loop.operands, "out", "narrow_out", *self.ending.variables]
         constants = ["TILE", *self.loop.constants, "PIECES", "GRAIN", "STRIP"]
-        constants += self.ending.constants
+        constants += [name for name in self.ending.constants if name not in constants]
         if self.overlap:
             constants.append("OVERLAP")
         return self._parameters(variables, ["K", "first", "tiles"], constants)

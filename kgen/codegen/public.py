@@ -19,6 +19,10 @@ class Public:
         return interface.parameters(self.spec)
 
     @property
+    def function(self) -> str:
+        return self.spec.function
+
+    @property
     def names(self) -> list[str]:
         return [each.name for each in self.parameters]
 

@@ -113,7 +113,7 @@ def _shim_axes(spec: Spec, axes: str) -> str:
 def _operands(spec: Spec) -> dict[str, str]:
     others = {*INDICES, *_inputs(spec)}
     found = {name: _shim_axes(spec, axes) for name, axes in spec.op.tensors if name not in others}
-    if spec.lora:
+    if spec.lora and not spec.op.is_block:
         found |= {"lora_a": "RK", "lora_b": "NR"}
     return found
 

@@ -21,7 +21,9 @@ def parameters(spec: Spec) -> list[Parameter]:
         taken = chosen_names(spec)
         options = [each for each in op.options if not (each.yields and each.name in taken)]
         found += [Parameter(*each[:3], each.axes and _shape(each.axes), True) for each in options]
-        return found + _input_parameters(spec)
+        if op.name == "mlp":  # Without it, there is no gate.
+            found[2] = found[2]._replace(annotation="Tensor | None")
+        return found + _adapter_parameters(spec) + _input_parameters(spec)
     if spec.weights:
         found[1] = found[1]._replace(shape=spec.weights.shape)
         found.append(Parameter("scale", "Tensor", shape=spec.weights.scales))
@@ -139,6 +141,8 @@ def exports(spec: Spec) -> list[str]:
     if spec.layer:
         names.append(spec.layer)
     names.append(spec.function)
+    if spec.op.name == "qkv":
+        names.append(spec.projection.function)
     if exports_backward(spec):
         names.append(f"{spec.function}_backward")
     if spec.weights:
@@ -149,6 +153,20 @@ def exports(spec: Spec) -> list[str]:
 def _shape(axes: str) -> str:
     names = ", ".join(axes.split() if " " in axes else axes).replace("*", "...")
     return f"({names},)" if len(names) == 1 else f"({names})"
+
+
+def _adapter_parameters(spec: Spec) -> list[Parameter]:
+    """Of a block's op."""
+    if not spec.lora:
+        return []
+    found = []
+    for prefix, axes in spec.op.layers:
+        outputs, inputs = axes.split() if " " in axes else axes
+        for name, shape in ("lora_a", f"(r, {inputs})"), ("lora_b", f"({outputs}, r)"):
+            found.append(Parameter(prefix + name, "Tensor | None", "None", shape, True))
+    numbers = "float | Sequence[float]"
+    scaling = Parameter("scaling", numbers, "1.0", keyword_only=True)
+    return [*found, scaling, Parameter("dropout", numbers, "0.0", keyword_only=True)]
 
 
 def _input_parameters(spec: Spec) -> list[Parameter]:

@@ -36,6 +36,8 @@ class Op:
     own_kind: str | None = None
     options: tuple[Option, ...] = ()
     flags: tuple[str, ...] = ()  # Those of `kgen emit` that it takes, beyond every op's.
+    # Of a block's op: how the arguments of each layer start, and its weight's axes.
+    layers: tuple[tuple[str, str], ...] = ()
 
     @property
     def operands(self) -> tuple[str, ...]:
@@ -43,15 +45,19 @@ class Op:
 
     @property
     def product(self) -> bool:
-        return "K" in self.tensors[0].axes or self.grouped
+        return "K" in self.tensors[0].axes or self.grouped or self.is_block
 
     @property
     def grouped(self) -> bool:
         return self.own_kind == "grouped"
 
     @property
+    def is_block(self) -> bool:
+        return self.own_kind == "block"
+
+    @property
     def batched(self) -> bool:
-        return "B" in self.result
+        return "B" in self.result and not self.is_block
 
     @property
     def any_rank(self) -> bool:
@@ -60,7 +66,7 @@ class Op:
     @property
     def weighted(self) -> bool:
         """Its second operand is (N, K), as nn.Linear's weight is."""
-        return any(operand.axes == "NK" for operand in self.tensors)
+        return self.is_block or any(operand.axes == "NK" for operand in self.tensors)
 
     @property
     def scaled(self) -> bool:
@@ -85,6 +91,28 @@ def _matmul(name: str, result: str, bias: str | None, **axes: str) -> Op:
     tensors = _tensors(**axes)
     return Op(name, "matmul", f"torch.{name}", tensors, result, bias)
 
+
+def _optional(**axes: str) -> tuple[Option, ...]:
+    return tuple(Option(name, "Tensor | None", "None", each) for name, each in axes.items())
+
+
+_NORM_OPTIONS = (
+    Option("eps", "float", "1e-6"),
+    Option("norm_offset", "float", "0.0"),
+    Option("centered", "bool", "False"),
+)
+# The second function of a module of qkv.
+PROJECTION = Op(
+    "projection",
+    "qkv",
+    "residual + norm(F.linear(input, weight, bias))",
+    _tensors(input="*K", weight="HK"),
+    "*H",
+    own_kind="block",
+    options=_optional(bias="H", residual="*H", post_norm_weight="H", post_norm_bias="H")
+    + _NORM_OPTIONS,
+    layers=(("", "HK"),),
+)
 
 OPS = {
     op.name: op
@@ -157,6 +185,44 @@ OPS = {
             inputs=("gate:full",),
             own_kind="grouped",
             flags=("--activation",),
+        ),
+        Op(
+            "mlp",
+            "mlp",
+            "residual + down(silu(gate(x)) * up(x)), where x is the norm of input,",
+            _tensors(input="*H", gate_weight="IH", up_weight="IH", down_weight="HI"),
+            "*H",
+            expression="silu(gate) * x",
+            inputs=("gate:full",),
+            own_kind="block",
+            options=(
+                *_optional(residual="*H", gate_bias="I", up_bias="I", down_bias="H"),
+                *_optional(norm_weight="H", norm_bias="H"),
+                *_optional(post_norm_weight="H", post_norm_bias="H"),
+                *_NORM_OPTIONS,
+            ),
+            flags=("--activation", "--lora"),
+            layers=(("gate_", "IH"), ("up_", "IH"), ("down_", "HI")),
+        ),
+        Op(
+            "qkv",
+            "qkv",
+            "An attention's q, k and v from the norm of input, with q and k normed and rotated,",
+            _tensors(input="BSH", q_weight="QH", k_weight="KV H", v_weight="KV H"),
+            "B heads S head_dim",
+            own_kind="block",
+            options=(
+                Option("head_dim", "int"),
+                *_optional(cos="BSR", sin="BSR"),
+                Option("interleaved", "bool", "False"),
+                *_optional(q_bias="Q", k_bias="KV ", v_bias="KV "),
+                *_optional(norm_weight="H", norm_bias="H"),
+                *_optional(q_norm_weight="head_dim ", k_norm_weight="head_dim "),
+                *_NORM_OPTIONS,
+                Option("return_input", "bool", "False"),
+            ),
+            flags=("--lora",),
+            layers=(("q_", "QH"), ("k_", "KV H"), ("v_", "KV H")),
         ),
         Op(
             "mul_relu",

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.epilogue import Epilogue, derive_epilogue
-from kgen.spec.ops import OPS, Op
+from kgen.spec.ops import OPS, PROJECTION, Op
 from kgen.spec.tuning import Entry
 from kgen.spec.weights import Weights
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 BIAS_SHAPES = {"row": "(M, 1)", "column": "(N,)", "full": "(M, N)"}
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "relu_squared")
+_SPELLED_OUT = {"relu_squared": "relu({}) ** 2"}  # Those that an expression has no function for.
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ class Spec:
         return replace(self, op=OPS[self.op.name], weights=None)
 
     @property
+    def projection(self) -> "Spec":
+        """Of a module of qkv: its second function."""
+        return replace(self, op=PROJECTION, custom_name=f"{self.function}_projection")
+
+    @property
     def dtypes(self) -> tuple[str, ...]:
         return tuple(DTYPES) if self.dtype == "any" else (self.dtype,)
 
@@ -69,13 +75,14 @@ class Spec:
         """A tile's end may read a value for each of its own."""
         inputs = self.epilogue.inputs if self.epilogue else ()
         reads = self.bias or any(item.form == "full" for item in inputs)
-        return bool(reads) and not self.op.own_kind
+        return self.op.is_block or (bool(reads) and not self.op.own_kind)
 
     @cached_property
     def epilogue(self) -> Epilogue | None:
-        if self.activation and self.op.gated:
-            return derive_epilogue(f"{self.activation}(gate) * x", self.op.inputs)
         if self.activation:
-            return derive_epilogue(f"{self.activation}(x)", ())
+            applied = _SPELLED_OUT.get(self.activation, self.activation + "({})")
+            if self.op.gated:
+                return derive_epilogue(f"{applied.format('gate')} * x", self.op.inputs)
+            return derive_epilogue(applied.format("x"), ())
         expression = self.op.expression or self.expression
         return derive_epilogue(expression, self.op.inputs or self.inputs) if expression else None

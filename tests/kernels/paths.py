@@ -127,6 +127,27 @@ def pinned_groups(module, tile):
         yield
 
 
+def stack_tiles():
+    """Those that a product of stacked weights may get."""
+    return [tile for tile in _TILES if (tile.m * tile.n).bit_count() == 1]
+
+
+@contextmanager
+def pinned_stacks(module, tile):
+    """Runs each product of stacked weights with this tile, if its weights' heights allow."""
+    taken = []
+
+    def choose(product, planned):
+        is_stack = type(product.problem).__name__ == "_StackProblem"
+        fitted = [*product.problem.fitted([tile])] if is_stack and tile in product.tiles else []
+        taken.extend(fitted)
+        return _Schedule(*fitted) if fitted else planned
+
+    with tools._choosing(module, choose):
+        yield
+    assert taken
+
+
 @contextmanager
 def in_registers(module, number=None, slices=1, first=True, **changes):
     """Widens a quantised weight in the K loop, with that tile of its kind's or with a small one.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from kgen.codegen.families import experts, grouped_mm, linear, loss, matmul, pointwise, swiglu
+from kgen.codegen.families import block, experts, grouped_mm, linear, loss, matmul, pointwise, swiglu
 from kgen.spec.variant import Spec
 
 # Each gives a NamedTuple, whose fields become the template's variables.
@@ -18,8 +18,10 @@ FAMILIES: dict[str, Callable[[Spec], Any]] = {
     "loss": loss.describe,
     "grouped_mm": grouped_mm.describe,
     "experts": experts.describe,
+    "mlp": block.describe_mlp,
+    "qkv": block.describe_qkv,
 }
 
 
 def family_of(spec: Spec) -> str:
-    return "lora" if spec.lora else spec.op.family
+    return "lora" if spec.lora and not spec.op.is_block else spec.op.family

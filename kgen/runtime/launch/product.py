@@ -37,6 +37,8 @@ class _Product:
         self.cost: Callable = _cost
         self.realign: Callable = _realign
         self.is_tunable = True
+        # Arguments of its own that depend on the tile.
+        self.for_tile: Callable[[_Tile], dict] = lambda tile: {}
         # Two thin matrices whose product the K loop adds.
         self.adapter: tuple[_Operand, _Operand] | None = None
 

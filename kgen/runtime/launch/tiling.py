@@ -83,6 +83,7 @@ def _tile_arguments(product: _Product, tile: _Tile) -> dict:
     found = _operand_arguments(tile, a, b) | _end_arguments(product, tile)
     found |= {"TILE": _tile_constants(product, tile, *flips), "GRAIN": grain}
     found |= {"STRIP": problem.strip(tile), **product.arguments}
+    found |= product.for_tile(tile)
     if product.adapter:  # It is read as the operands are.
         found |= _operand_arguments(tile, *product.adapter, prefix="lora_")
     return found

@@ -141,3 +141,13 @@ class _GroupedProblem(_OneBlockProblem):
 
     def fitted(self, tiles: Sequence[_Tile]) -> Iterator[_Tile]:
         return super().fitted([x for x in tiles if not (x.tma and any(self.copies))])
+
+
+class _StackProblem(_Problem):
+    """Its K loop takes a tile of one block. No operand is copied."""
+
+    def fitted(self, tiles: Sequence[_Tile]) -> Iterator[_Tile]:
+        for tile in super().fitted(tiles):
+            is_one_block = (tile.m * tile.n).bit_count() == 1
+            if is_one_block and not (tile.tma and any(self.copies)):
+                yield tile

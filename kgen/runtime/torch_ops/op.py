@@ -21,7 +21,7 @@ from kgen.runtime.torch_ops.sharding import (
 
 def _with_empties(function: Callable, *args: Any) -> Any:
     """An op cannot return None, so a result that was not wanted is an empty tensor."""
-    results, like = function(*args), args[0]
+    results, like = function(*args), next(x for x in args if x is not None)
     if not isinstance(results, tuple):
         return results
     return tuple(like.new_empty([0] * like.dim()) if x is None else x for x in results)
@@ -36,12 +36,14 @@ class _Op:
     save        Keeps tensors, and other facts in ctx.facts, for backward.
     derivative  Takes the first result's gradient, which tensors need one, and all that
                 was saved. Without it, a gradient through the op is an error.
+    results     How many results have a gradient. With several, it takes them as a tuple.
     """
 
     def __init__(
         self, module: _Module, name: str, schema: str, *, run: Callable, fake: Callable,
         axes: str = "", save: Callable | None = None,
         derivative: Callable | None = None, flops: Callable | None = None,
+        results: int = 1,
     ) -> None:  # fmt: skip
         self.function, self.run = module.function, run
         inputs, outputs = (side.count("Tensor") for side in schema.split("->"))
@@ -52,10 +54,12 @@ class _Op:
             save(ctx, args, output)  # A setup_context would triple the host time.
             return output
 
-        def backward(ctx: Any, grad: Any, *_: Any) -> tuple:
+        def backward(ctx: Any, grad: Any, *others: Any) -> tuple:
             if derivative is None:
                 raise _lacks(module.function, "second")
             needs, facts = ctx.needs_input_grad, getattr(ctx, "facts", ())
+            if results > 1:
+                grad = grad, *others[: results - 1]
             if grad is None:
                 return (None,) * len(needs)
             found = derivative(grad, needs[:inputs], *ctx.saved_tensors, *facts)
@@ -84,9 +88,12 @@ class _Op:
         if flops:
             _FLOP_RULES[self.op.overloadpacket] = lambda *args, **_: flops(*args)
 
+    def is_direct(self, tensors: tuple) -> bool:
+        return _machine.is_direct([x for x in tensors if x is not None], cast=True)
+
     def __call__(self, tensors: tuple, *others: Any) -> Any:
         """A direct call skips the dispatcher, which is slower than a small product."""
-        if _machine.is_direct([x for x in tensors if x is not None], cast=True):
+        if self.is_direct(tensors):
             run = self.apply if _needs_gradient(*tensors) else self.run
             return run(*tensors, *others)
         if torch.autograd.forward_ad._current_level >= 0:  # An op's tangent would be 0.

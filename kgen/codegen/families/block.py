@@ -1,0 +1,66 @@
+"""mlp and qkv: a plain product, one of stacked weights, and for mlp two with the activation."""
+
+from typing import NamedTuple
+
+from kgen.codegen import endings
+from kgen.codegen.fused import FAST
+from kgen.codegen.product import Ending, Loop, Parameter, Product, change, loop_for, store
+from kgen.codegen.public import Public
+from kgen.spec.variant import Spec
+
+_WEIGHTS = "first_weight", "second_weight", "third_weight", "second_start", "third_start"
+_STACK_LOOP = Loop("_multiply_stack", ("input", *_WEIGHTS, "low", "thin", "rank"), ("STACKED",))
+
+
+class Attention(NamedTuple):
+    product: Product
+    stack: Product
+    projection: Public  # The second public function.
+
+
+class Mlp(NamedTuple):
+    product: Product
+    stack: Product
+    gate: Product
+    gate_gradient: Product
+
+
+def describe_qkv(spec: Spec) -> Attention:
+    return Attention(*_layers(spec), Public(spec.projection))
+
+
+def _layers(spec: Spec) -> tuple[Product, Product]:
+    bias = Ending(
+        [Parameter("bias", "read", "column")],
+        on_block=[change("_plus", "bias", '"column"', if_given="bias")],
+    )
+    ending = bias + endings.residual() + endings.stored()
+    summary = "Adds the bias and the residual, and stores the result strip by strip."
+    product = Product("product", loop_for(spec.dtypes), ending, summary)
+    return product, Product("stack", _STACK_LOOP, ending, summary)
+
+
+def describe_mlp(spec: Spec) -> Mlp:
+    assert spec.epilogue is not None
+    own = ["gate", "up", "gate_bias", "up_bias", "flipped"]
+    activated = Ending(
+        [*(Parameter(name, "given") for name in own), Parameter("STACKED", "constant"), FAST],
+        on_block=[store("_put_activated", "out", *own, "_gate", "STRIP", "STACKED", "FAST")],
+    )
+    # Backward computes the gate as exactly as its gradients, so that the two share their terms.
+    fast = "FAST" if spec.epilogue.gradients_approximate else "False"
+    written, read = ["d_up", "middle"], ["gate", "up"]
+    matrices = [Parameter(name, "write") for name in written]
+    matrices += [Parameter(name, "read") for name in read]
+    functions = "_gate", "_gate_gradients"
+    step = store("_put_activation_gradients", "out", *written, *read, *functions, fast)
+    differentiated = endings.residual() + Ending([*matrices, FAST], on_strip=[step])
+    return Mlp(
+        *_layers(spec),
+        _unsplit("gate", activated, "Applies the activation, and keeps its inputs for backward."),
+        _unsplit("gate_gradient", differentiated, "Takes a gradient back through the activation."),
+    )
+
+
+def _unsplit(name: str, ending: Ending, summary: str) -> Product:
+    return Product(name, _STACK_LOOP, ending, summary, splits=False, may_store_raw_sums=False)

@@ -1,0 +1,222 @@
+"""All round an attention: q, k and v before it, and the projection after it"""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kgen.runtime.drivers.block_checks import _Arguments
+from kgen.runtime.drivers.halves import (
+    _before_last_norm,
+    _BlockOptions,
+    _first_layers_gradients,
+    _Half,
+    _last_layer,
+    _normed_input,
+    _rows,
+)
+from kgen.runtime.drivers.linears import _LinearGradients
+from kgen.runtime.kernels.heads import _heads_gradient_kernel, _heads_kernel
+from kgen.runtime.launch.arguments import _Argument
+from kgen.runtime.launch.plan import _Plan
+from kgen.runtime.planner.problems import _rounded
+from kgen.runtime.torch_ops.gradients import _may_train, _needs_gradient
+
+_HeadConstants = collections.namedtuple("_HeadConstants", "size rotated interleaved half rest")
+
+
+def _head_arguments(
+    q: Tensor, k: Tensor, v: Tensor, q_weight: Any, k_weight: Any, cos: Any, sin: Any,
+    starts: tuple, interleaved: bool,
+) -> dict:  # fmt: skip
+    """What both kernels take. q, k and v are (B, heads, S, size)."""
+    batch, heads, length, size = q.shape
+    rotated = size // 2 * 2 if cos is None else cos.shape[2]
+    widths = [triton.next_power_of_2(max(x, 1)) for x in (rotated // 2, size - rotated)]
+    head = _HeadConstants._make(map(tl.constexpr, (size, rotated, interleaved, *widths)))
+    named: dict[str, Any] = {"HEAD": head, "tokens": batch * length, "length": length}
+    for name, x in {"q": q, "k": k, "v": v}.items():
+        named[name] = x.transpose(1, 2)
+    for name, x in {"cos": cos, "sin": sin}.items():
+        named[name] = None if x is None else x.expand(batch, -1, -1)[:, :, None]
+    for name, x in {"q_weight": q_weight, "k_weight": k_weight}.items():
+        named[name] = None if x is None else x[None]
+    named |= {"eps": _Argument("eps"), "offset": _Argument("offset")}
+    named |= {"k_start": starts[1], "v_start": starts[2]}
+    named["Q"], named["KV"] = map(triton.next_power_of_2, (heads, k.shape[1]))
+    return named
+
+
+def _plan_heads(stack: Tensor, *arguments: Any) -> _Plan:
+    *tensors, own, starts, interleaved = arguments
+    plan = _Plan(own.module, stack.device)
+    named = _head_arguments(*tensors, starts=starts, interleaved=interleaved)
+    programs = _rounded(len(stack)) if stack.numel() else 0
+    plan.launch(_heads_kernel, programs, {}, stack=stack, **named)
+    return plan
+
+
+def _plan_heads_gradient(d_stack: Tensor, stack: Any, *arguments: Any) -> _Plan:
+    *tensors, own, starts, interleaved, needs = arguments
+    plan = _Plan(own.module, d_stack.device)
+    named = _head_arguments(*tensors, starts=starts, interleaved=interleaved)
+    programs = _rounded(len(d_stack)) if d_stack.numel() else 0
+    if any(needs):  # Each program then leaves a row of sums.
+        programs = min(programs, 8 * plan.gpu.sms)
+    shape = programs, tensors[0].shape[3]
+    for name, is_needed in zip(("d_q_weight", "d_k_weight"), needs, strict=True):
+        named[name] = plan.allocate(name, shape, torch.float32) if is_needed else None
+    named |= {"d_stack": d_stack, "stack": stack}
+    plan.launch(_heads_gradient_kernel, programs, {}, **named)
+    return plan
+
+
+class _QkvOp(_Half):
+    """Its own tensors are the input, its norm's two, those of q and k, cos and sin."""
+
+    name, own_tensors, groups, results, kept = "qkv", 7, (3,), 4, 2
+
+    def __call__(
+        self, input: Tensor, q: tuple, k: tuple, v: tuple, norm: tuple, head_norms: tuple,
+        tables: tuple, head_dim: int, interleaved: bool, *norm_options: Any,
+    ) -> tuple:  # fmt: skip
+        """Gives q, k, v and the input. Layers come as the arguments of add_layer."""
+        module = self.own.module
+        call = _Arguments(module, module.function, input, "q_weight", q[0])
+        kv_shape = k[0].shape[:1] + input.shape[-1:]
+        call.add_layer("q_", call.weight.shape, call.weight, *q[1:])
+        call.add_layer("k_", kv_shape, *k)
+        call.add_layer("v_", kv_shape, *v)
+        _check_heads(call, input, head_dim, (q[0], k[0]), *tables)
+        cast = call.input(input, norm[0])
+        tensors = (
+            cast, *call.norm("norm", *norm, input.shape[2]),
+            call.expect("q_norm_weight", head_norms[0], (head_dim,)),
+            call.expect("k_norm_weight", head_norms[1], (head_dim,)),
+            *tables, *call.layers,
+        )  # fmt: skip
+        keep = module.has_backward and _may_train(*tensors)
+        # Only a direct call can return its input, and so add up that one's two gradients.
+        passes = cast is input and _needs_gradient(input) and self.op.is_direct(tensors)
+        options = _BlockOptions(
+            call.scalings, *norm_options, keep, passes, head_dim, bool(interleaved)
+        )
+        *heads, passed = self.op(tensors, *options)[:4]
+        return *heads, passed if passes else input
+
+    def head_tensors(self, heads: Sequence, tensors: Sequence) -> dict:
+        names = "q", "k", "v", "q_weight", "k_weight", "cos", "sin"
+        return dict(zip(names, (*heads, *tensors[3:7]), strict=True))
+
+    def forward(self, tensors: Sequence, linears: list, options: _BlockOptions) -> tuple:
+        (layers,), input, size = linears, tensors[0], options.head_dim
+        stages, like = layers.stages, layers.weights[0]
+        normed = _normed_input(stages, _rows(input), options.norm(*tensors[1:3]), like)
+        stack = like.new_empty(normed.shape[0], layers.width)
+        low = layers.forward(normed, stack)
+        del normed
+
+        # Each token's heads lie together, which attention's result then does too.
+        batch, length, heads = *input.shape[:2], []
+        for weight in layers.weights:
+            rows = weight.shape[0]
+            shape, strides = (batch, rows // size, length, size), (length * rows, size, rows, 1)
+            heads.append(like.new_empty_strided(shape, strides))
+        named = {"stack": stack} | self.head_tensors(heads, tensors)
+        facts = tuple(layers.starts), options.interleaved
+        stages.launch(_plan_heads, named, *facts, eps=options.eps, offset=options.offset)
+        has_norms = tensors[3] is not None or tensors[4] is not None
+        passed = input if options.adds_input else None
+        return *heads, passed, stack if has_norms and options.keep else None, low
+
+    def backward(
+        self, grads: Sequence, tensors: Sequence, kept: Sequence, linears: list,
+        options: _BlockOptions, needs: Sequence[bool], layer_needs: list,
+    ) -> tuple:  # fmt: skip
+        (layers,), (stack, low), input = linears, kept, tensors[0]
+        stages, x, size = layers.stages, _rows(input), options.head_dim
+        d_stack, d_heads = layers.new_results(x), []
+        for grad, weight in zip(grads, layers.weights, strict=False):
+            shape = input.shape[0], weight.shape[0] // size, input.shape[1], size
+            d_heads.append(weight.new_zeros(()).expand(shape) if grad is None else grad)
+
+        named = {"d_stack": d_stack, "stack": stack} | self.head_tensors(d_heads, tensors)
+        facts = tuple(layers.starts), options.interleaved, tuple(needs[3:5])
+        numbers = {"eps": options.eps, "offset": options.offset}
+        found = stages.launch(_plan_heads_gradient, named, *facts, **numbers)
+        d_q_norm = stages.summed(found, "d_q_weight", tensors[3]) if needs[3] else None
+        d_k_norm = stages.summed(found, "d_k_weight", tensors[4]) if needs[4] else None
+
+        skipped = _rows(grads[3]) if options.adds_input else None
+        d_input, d_weight, d_bias, *d_layers = _first_layers_gradients(
+            _LinearGradients(layers, d_stack), x, options.norm(*tensors[1:3]), low,
+            skipped, needs[:3], layer_needs[0],
+        )  # fmt: skip
+        d_input = None if d_input is None else d_input.view(input.shape)
+        return d_input, d_weight, d_bias, d_q_norm, d_k_norm, None, None, *d_layers
+
+
+def _check_heads(
+    call: _Arguments, input: Tensor, size: Any, weights: tuple, cos: Any, sin: Any
+) -> None:
+    function, heights = call.function, [weight.shape[0] for weight in weights]
+    if input.dim() != 3:
+        raise RuntimeError(f"{function}: input must be (B, S, H), got {tuple(input.shape)}")
+    if type(size) is not int or size < 2 or any(x % size or not x for x in heights):
+        wanted = f"an int from 2 up that divides the rows of q_weight and k_weight, {heights}"
+        raise RuntimeError(f"{function}: head_dim must be {wanted}, got {size!r}")
+    if cos is None and sin is None:
+        return
+    if cos is None or sin is None or cos.dim() != 3:
+        raise RuntimeError(f"{function}: cos and sin must both be given, as (B or 1, S, R)")
+    rotated = cos.shape[2]
+    if rotated % 2 or not 0 < rotated <= size:
+        wanted = f"an even width from 2 to head_dim, which is {size}"
+        raise RuntimeError(f"{function}: cos must have {wanted}, got {rotated}")
+    shape = 1 if cos.shape[0] == 1 else input.shape[0], input.shape[1], rotated
+    call.expect("cos", cos, shape)
+    call.expect("sin", sin, shape)
+    if _needs_gradient(cos, sin):
+        raise RuntimeError(f"{function}: cos and sin get no gradient. Detach them")
+
+
+class _ProjectionOp(_Half):
+    """Its own tensors are the input, the residual, and the two of the norm that follows."""
+
+    name, own_tensors, groups, kept, residual = "projection", 4, (1,), 2, 1
+    before_layers = 1
+
+    def __call__(
+        self, function: str, input: Tensor, layer: tuple, post_norm: tuple, residual: Any,
+        *norm_options: Any,
+    ) -> Tensor:  # fmt: skip
+        module = self.own.module
+        call = _Arguments(module, function, input, "weight", layer[0])
+        outputs, _ = shape = call.weight.shape
+        call.add_layer("", shape, call.weight, *layer[1:])
+        tensors = (
+            call.input(input, None), call.residual(residual, outputs),
+            *call.norm("post_norm", *post_norm, outputs), *call.layers,
+        )  # fmt: skip
+        keep = module.has_backward and _may_train(*tensors)
+        return self.op(tensors, *_BlockOptions(call.scalings, *norm_options, keep))[0]
+
+    def forward(self, tensors: Sequence, linears: list, options: _BlockOptions) -> tuple:
+        input, residual, norm = *tensors[:2], options.norm(*tensors[2:4])
+        return _last_layer(linears[0], _rows(input), norm, residual, input.shape[:-1])
+
+    def backward(
+        self, grads: Sequence, tensors: Sequence, kept: Sequence, linears: list,
+        options: _BlockOptions, needs: Sequence[bool], layer_needs: list,
+    ) -> tuple:  # fmt: skip
+        input, (unnormed, low), norm = tensors[0], kept, options.norm(*tensors[2:4])
+        layer, *d_norm = _before_last_norm(
+            linears[0], _rows(grads[0]), norm, unnormed, needs[2:4]
+        )
+        d_input = layer.of_input().view(input.shape) if needs[0] else None
+        d_layer = layer.of_parameters(_rows(input), low, layer_needs[0])
+        return d_input, None, *d_norm, *d_layer

@@ -1,0 +1,81 @@
+"""An MLP with its norms and its residual"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from kgen.runtime.drivers.block_checks import _Arguments
+from kgen.runtime.drivers.gates import _activated, _through_the_gate
+from kgen.runtime.drivers.halves import (
+    _before_last_norm,
+    _BlockOptions,
+    _first_layers_gradients,
+    _Half,
+    _last_layer,
+    _normed_input,
+    _rows,
+)
+from kgen.runtime.drivers.linears import _LinearGradients, _reads_input
+from kgen.runtime.torch_ops.gradients import _may_train
+
+
+class _MlpOp(_Half):
+    """Its own tensors are the input, the first norm's two, the last's, and the residual."""
+
+    name, own_tensors, groups, kept, residual = "mlp", 6, (2, 1), 5, 5
+
+    def __call__(
+        self, input: Tensor, gate: tuple, up: tuple, down: tuple, norm: tuple,
+        post_norm: tuple, residual: Any, *norm_options: Any,
+    ) -> Tensor:  # fmt: skip
+        """Each layer comes as the arguments of _Arguments.add_layer."""
+        module = self.own.module
+        call = _Arguments(module, module.function, input, "gate_weight", gate[0])
+        inner, width = shape = call.weight.shape
+        outputs = down[0].shape[0] if down[0].dim() else 0
+        call.add_layer("gate_", shape, call.weight, *gate[1:])
+        call.add_layer("up_", shape, *up)
+        call.add_layer("down_", (outputs, inner), *down)
+        residual, input = call.residual(residual, outputs), call.input(input, norm[0])
+        adds_input = residual is input
+        tensors = (
+            input, *call.norm("norm", *norm, width),
+            *call.norm("post_norm", *post_norm, outputs),
+            None if adds_input else residual, *call.layers,
+        )  # fmt: skip
+        keep = module.has_backward and _may_train(*tensors)
+        options = _BlockOptions(call.scalings, *norm_options, keep, adds_input)
+        return self.op(tensors, *options)[0]
+
+    def forward(self, tensors: Sequence, linears: list, options: _BlockOptions) -> tuple:
+        (first, down), input = linears, tensors[0]
+        norm, post_norm = options.norm(*tensors[1:3]), options.norm(*tensors[3:5])
+        normed = _normed_input(first.stages, _rows(input), norm, first.weights[0])
+        middle, gate, up, low = _activated(first, normed, options.keep)
+        del normed
+        residual = input if options.adds_input else tensors[5]
+        out, *kept = _last_layer(down, middle, post_norm, residual, input.shape[:-1])
+        return out, gate, up, low, *kept
+
+    def backward(
+        self, grads: Sequence, tensors: Sequence, kept: Sequence, linears: list,
+        options: _BlockOptions, needs: Sequence[bool], layer_needs: list,
+    ) -> tuple:  # fmt: skip
+        (first, down), (first_needs, down_needs) = linears, layer_needs
+        gate, up, low, unnormed, down_low = kept
+        norm, post_norm = options.norm(*tensors[1:3]), options.norm(*tensors[3:5])
+        grad, input = _rows(grads[0]), tensors[0]
+        last, *d_post_norm = _before_last_norm(down, grad, post_norm, unnormed, needs[3:5])
+
+        middle = gate.new_empty(gate.shape) if _reads_input(down_needs) else None
+        d_first = _LinearGradients(first, _through_the_gate(last, first, gate, up, middle))
+        d_down = last.of_parameters(middle, down_low, down_needs)
+        del middle, last
+
+        skipped = grad if options.adds_input else None
+        d_input, d_weight, d_bias, *d_layers = _first_layers_gradients(
+            d_first, _rows(input), norm, low, skipped, needs[:3], first_needs
+        )
+        d_input = None if d_input is None else d_input.view(input.shape)
+        return d_input, d_weight, d_bias, *d_post_norm, None, *d_layers, *d_down
