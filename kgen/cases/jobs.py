@@ -155,6 +155,10 @@ def misfit(spec: Spec, case: Case) -> str | None:
         return "needs a bias" if case.bias == NO_BIAS else f"was not made for a {case.bias} bias"
     if spec.weights and (case.k or 0) % spec.weights.per_item:
         return f"needs a K that is a multiple of {spec.weights.per_item}"
+    if spec.op.name == "qkv" and case.n % 2:
+        return "needs an even N, since RoPE rotates pairs"
+    if spec.op.is_block and case.layout not in (None, "NT"):
+        return "is measured only in the layout NT"
     op, routes = spec.op, spec.op.family == "experts"
     batch_fits = case.batch is not None if op.batched or op.grouped else case.batch in (None, 1)
     if not batch_fits or (op.product, routes) != (case.k is not None, case.top is not None):

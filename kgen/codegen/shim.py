@@ -6,6 +6,7 @@ so is not imported.
 
 from typing import NamedTuple
 
+from kgen.codegen import block_shim
 from kgen.spec import interface
 from kgen.spec.ops import INDICES
 from kgen.spec.variant import BIAS_SHAPES, Spec
@@ -20,6 +21,7 @@ class Family(NamedTuple):
 
 PLAIN = Family("plain", "_PlainFamily")
 ADAPTER = Family("adapter", "_AdapterFamily")  # With --lora, it wraps the layer's own family.
+BLOCK = Family("block", "_BlockFamily")  # It knows its own adapters.
 # By Op.family, for the ops that PLAIN cannot call.
 OWN_FAMILIES = {
     "loss": Family("loss", "_LossFamily"),
@@ -27,7 +29,7 @@ OWN_FAMILIES = {
     "experts": Family("experts", "_ExpertsFamily"),
     "quantised": Family("quantised", "_QuantisedFamily"),
 }
-ALL_FAMILIES = PLAIN, *OWN_FAMILIES.values(), ADAPTER
+ALL_FAMILIES = PLAIN, *OWN_FAMILIES.values(), BLOCK, ADAPTER
 
 # The axes of a grouped op's tensors, in the letters of a shim's shape.
 _GROUPED_AXES = {
@@ -47,11 +49,13 @@ _SCALE_CHOICES = {
 
 
 def family(spec: Spec) -> Family:
-    return OWN_FAMILIES.get(spec.op.family, PLAIN)
+    return BLOCK if spec.op.is_block else OWN_FAMILIES.get(spec.op.family, PLAIN)
 
 
 def family_facts(spec: Spec) -> dict[str, object]:
     """The fields that its family has of its own."""
+    if spec.op.is_block:
+        return block_shim.family_facts(spec)
     if spec.weights:
         return {
             "stored_dtype": spec.weights.dtype,
@@ -82,7 +86,7 @@ def module_facts(spec: Spec) -> dict[str, object]:
         "op": _other_name(spec),
         "flags": _flags(spec),
     }
-    if spec.op.family == "loss":  # Its result has no transpose.
+    if spec.op.family == "loss" or spec.op.is_block:  # Neither gets a transposed gradient.
         facts["grads"] = ["dense", "sum"]
     return {name: value for name, value in facts.items() if value}
 
@@ -92,6 +96,8 @@ def example_flags(spec: Spec) -> str:
     words = ["--gpu h100 --shape", ",".join(sizes[axis] for axis in _axes(spec))]
     if spec.op.family == "experts":
         words.append("--top 2")
+    if spec.op.name == "qkv":
+        words.append("--head-dim 128 --kv-heads 8")
     if spec.lora:
         words.append("--rank 16")
     if spec.backward:
@@ -111,9 +117,11 @@ def _shim_axes(spec: Spec, axes: str) -> str:
 
 
 def _operands(spec: Spec) -> dict[str, str]:
+    if spec.op.is_block:
+        return block_shim.weights(spec)
     others = {*INDICES, *_inputs(spec)}
     found = {name: _shim_axes(spec, axes) for name, axes in spec.op.tensors if name not in others}
-    if spec.lora and not spec.op.is_block:
+    if spec.lora:
         found |= {"lora_a": "RK", "lora_b": "NR"}
     return found
 
@@ -121,6 +129,8 @@ def _operands(spec: Spec) -> dict[str, str]:
 def _inputs(spec: Spec) -> dict[str, str]:
     """The axes of each tensor, besides the bias, that may be float32 beside half precision."""
     op = spec.op
+    if op.is_block:
+        return block_shim.other_tensors(spec)
     if op.family == "experts":
         return {"top_k_weights": _shim_axes(spec, dict(op.tensors)["top_k_weights"])}
     if spec.epilogue is None or op.gated:  # The caller passes no gate.
@@ -145,10 +155,10 @@ def _flags(spec: Spec) -> list[str]:
     op = spec.op
     is_half, is_loss = spec.dtype != "fp32", op.family == "loss"
     applies = {
-        "layout": op.product and op.family != "experts" and not spec.weights,
+        "layout": op.product and op.family != "experts" and not (spec.weights or op.is_block),
         "dtype": spec.dtype == "any",
         "bias": spec.bias == "any",
-        "out_dtype": is_half and op.product and not op.gated and not is_loss,
+        "out_dtype": is_half and op.product and not (op.gated or is_loss or op.is_block),
         "fp32": is_half and bool(op.bias or _inputs(spec)) and not is_loss,
         "no_bias": op.bias is not None,
         "backward": spec.backward,

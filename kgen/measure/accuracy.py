@@ -150,7 +150,7 @@ def _compare(name: str, ours: Tensor, torchs: Tensor, exact: Tensor, size: Tenso
 
 
 def _title(name: str) -> str:
-    return name if name == RESULT else f"the gradient of {name}"
+    return name if name.startswith(RESULT) else f"the gradient of {name}"
 
 
 def _kind(tensor: Tensor) -> str:

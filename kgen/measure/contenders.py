@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from kgen.cases.jobs import Job, Target
+from kgen.measure.blocks import TABLES
 from kgen.measure.inputs import Tensors, scalars
 from kgen.measure.quantised import as_arguments, frozen
 from kgen.measure.reference import Function, baseline
 
 RESULT = "the result"  # No argument can have this name.
+RESULTS_OF_QKV = RESULT, "the result k", "the result v"
 
 
 @cache
@@ -58,16 +60,37 @@ def contender(job: Job, which: Target | str) -> Function:
 def step(function: Function, tensors: Tensors, grad: Tensor | None) -> Tensors:
     """The result and, given its gradient, that of each input."""
     if grad is None:
-        return {RESULT: function(tensors)}
+        return _named(function(tensors))
     # New leaves, since autograd ties a leaf to the stream that first used it.
     leaves = {
         name: x.detach().requires_grad_()
         for name, x in tensors.items()
-        if x.is_floating_point() and name not in frozen(tensors)
+        if x.is_floating_point() and name not in frozen(tensors) and not _is_table(name, tensors)
     }
-    result = function(tensors | leaves)
-    grads = torch.autograd.grad(result, list(leaves.values()), grad, materialize_grads=True)
-    return {RESULT: result.detach(), **dict(zip(leaves, grads, strict=True))}
+    results = _named(function(tensors | leaves))
+    incoming = [grad] if len(results) == 1 else [_as_heads(grad, x) for x in results.values()]
+    grads = torch.autograd.grad(
+        [*results.values()], [*leaves.values()], incoming, materialize_grads=True
+    )
+    found = {name: x.detach() for name, x in results.items()}
+    return found | dict(zip(leaves, grads, strict=True))
+
+
+def _named(results: Tensor | tuple[Tensor, ...]) -> Tensors:
+    if isinstance(results, Tensor):
+        return {RESULT: results}
+    return dict(zip(RESULTS_OF_QKV, results, strict=True))
+
+
+def _is_table(name: str, tensors: Tensors) -> bool:
+    """RoPE's get no gradient, but a user's --input of that name does."""
+    return name in TABLES and "q_weight" in tensors
+
+
+def _as_heads(grad: Tensor, like: Tensor) -> Tensor:
+    """The gradients of k and v are the first heads of q's."""
+    _, heads, length, size = like.shape
+    return grad.view(1, length, -1, size)[:, :, :heads].transpose(1, 2)
 
 
 @contextmanager

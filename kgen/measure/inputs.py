@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kgen.cases.jobs import Job
+from kgen.measure import blocks
 from kgen.measure.groups import draw_choices, draw_offsets
 from kgen.measure.quantised import quantised
 from kgen.spec.ops import INDICES
@@ -24,11 +25,15 @@ MAX_SETS = 64
 @dataclass(frozen=True)
 class Operand:
     name: str
-    axes: str  # A letter for each dimension: b, m, n, k, t (top), w (2n), r (rank), or 1.
+    # A letter for each dimension: b, m, n, k, t (top), w (2n), r (rank), or 1. For qkv also
+    # d (a head's size) and v (the height of k's and v's weights).
+    axes: str
     transposed: bool = False
 
 
 def result_axes(job: Job) -> str:
+    if job.spec.op.is_block:
+        return blocks.result_axes(job)
     if job.spec.op.grouped:
         return "mk" if job.spec.op.gated else "mn"
     return job.spec.op.result.replace("*", "M").lower()
@@ -36,6 +41,8 @@ def result_axes(job: Job) -> str:
 
 def operands(job: Job) -> list[Operand]:
     op, epilogue, layout = job.spec.op, job.spec.epilogue, job.case.layout or "NN"
+    if op.is_block:
+        return [Operand(*each) for each in blocks.operand_axes(job).items()]
     if op.family == "experts":
         axes = "mk", "bwk", "bkn", "mt", "mt"
         return [Operand(*each) for each in zip(op.operands, axes, strict=True)]
@@ -63,6 +70,8 @@ def operands(job: Job) -> list[Operand]:
 
 
 def scalars(job: Job) -> dict[str, float]:
+    if job.spec.op.name == "qkv":
+        return {"head_dim": blocks.head_dim(job)}
     inputs = job.spec.epilogue.inputs if job.spec.epilogue else ()
     return {each.name: SCALAR for each in inputs if each.form == "scalar"}
 
@@ -71,6 +80,7 @@ def shape_of(job: Job, axes: str) -> list[int]:
     case = job.case
     sizes = {"b": case.batch, "m": case.m, "n": case.n, "k": case.k}
     sizes |= {"t": case.top, "w": 2 * case.n, "r": RANK}
+    sizes |= {"d": blocks.head_dim(job), "v": blocks.key_rows(job)}
     return [sizes.get(axis) or 1 for axis in axes]
 
 
@@ -92,9 +102,11 @@ def moved_bytes(job: Job) -> int:
 
 def flops(job: Job) -> int:
     op = job.spec.op
+    passes = (2 if job.spec.weights or job.spec.lora else 3) if job.backward else 1
+    if op.is_block:
+        return 2 * prod(shape_of(job, "mk")) * blocks.weight_rows(job) * passes
     products = op.product + op.gated + (op.family == "experts")
-    products *= (2 if job.spec.weights or job.spec.lora else 3) if job.backward else 1
-    return 2 * prod(shape_of(job, "tmnk" if op.grouped else "bmnk")) * products
+    return 2 * prod(shape_of(job, "tmnk" if op.grouped else "bmnk")) * products * passes
 
 
 def make_inputs(job: Job, seed: int | None = 0) -> Tensors:
@@ -129,9 +141,10 @@ def _make(job: Job, operand: Operand, seed: int | None) -> Tensor:
     tensor = torch.empty(shape, dtype=dtype_of(job), device=device)
     if seed is not None:
         # A product near 1 stays in fp16's range, and hides neither a bias nor an activation.
-        is_second_factor = {"k", "n"} <= set(operand.axes.replace("w", "n"))
+        axes = operand.axes.replace("w", "n").replace("v", "n")
+        is_second_factor = {"k", "n"} <= set(axes)
         depth = job.case.n if operand.name == "down_weight" else job.case.k or 1
-        std = {"rk": depth**-0.5, "nr": RANK**-0.5}.get(operand.axes, 1)
+        std = shape[-1] ** -0.5 if "r" in axes else 1
         tensor.normal_(std=depth**-0.5 if is_second_factor else std, generator=generator)
         tensor = tensor.softmax(1) if operand.name == "top_k_weights" else tensor
     return tensor.mT if operand.transposed else tensor

@@ -43,4 +43,7 @@ def only_wide(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def frozen(tensors: dict[str, Tensor]) -> tuple[str, ...]:
     """Neither a quantised weight nor one under an adapter is trained."""
-    return ("weight", PACKED, SCALE) if PACKED in tensors or "lora_a" in tensors else ()
+    if PACKED in tensors or any(name.endswith("lora_a") for name in tensors):
+        weights = [name for name in tensors if "weight" in name.split("_")]
+        return (*weights, PACKED, SCALE)
+    return ()

@@ -89,7 +89,10 @@ def shapes(spec: Spec) -> dict[str, str]:
 
 
 def usage(spec: Spec) -> str:
-    described = ", ".join(f"{name} is {shape}" for name, shape in shapes(spec).items())
+    shown = shapes(spec)
+    if spec.op.is_block:  # The docstring has its many optional tensors.
+        shown = {name: shown[name] for name in (*spec.op.operands, "the result")}
+    described = ", ".join(f"{name} is {shape}" for name, shape in shown.items())
     return f"{spec.function}({', '.join(passed(required(spec)))}), where {described}"
 
 
@@ -151,8 +154,12 @@ def exports(spec: Spec) -> list[str]:
 
 
 def _shape(axes: str) -> str:
-    names = ", ".join(axes.split() if " " in axes else axes).replace("*", "...")
-    return f"({names},)" if len(names) == 1 else f"({names})"
+    names = [name.replace("*", "...") for name in _axis_names(axes)]
+    return f"({names[0]},)" if len(names) == 1 else f"({', '.join(names)})"
+
+
+def _axis_names(axes: str) -> list[str]:
+    return axes.split() if " " in axes else list(axes)
 
 
 def _adapter_parameters(spec: Spec) -> list[Parameter]:
@@ -161,7 +168,7 @@ def _adapter_parameters(spec: Spec) -> list[Parameter]:
         return []
     found = []
     for prefix, axes in spec.op.layers:
-        outputs, inputs = axes.split() if " " in axes else axes
+        outputs, inputs = _axis_names(axes)
         for name, shape in ("lora_a", f"(r, {inputs})"), ("lora_b", f"({outputs}, r)"):
             found.append(Parameter(prefix + name, "Tensor | None", "None", shape, True))
     numbers = "float | Sequence[float]"

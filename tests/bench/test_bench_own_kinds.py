@@ -20,9 +20,10 @@ CASES = [
     ("grouped_mm", "3,64,24,16", 2 * 64 * 24 * 16),
     ("experts", "4,24,8,16,2", 6 * 24 * 2 * 8 * 16),
 ]
+BLOCKS = [("mlp", "24,40,16", 6 * 24 * 40 * 16), ("qkv", "24,512,16", 2 * 24 * 768 * 16)]
 
 
-@pytest.mark.parametrize("command, shape, count", CASES)
+@pytest.mark.parametrize("command, shape, count", CASES + BLOCKS)
 def test_torchs_own_passes_and_a_fault_in_any_result_fails(
     job_of, monkeypatch, command, shape, count
 ):
@@ -40,6 +41,15 @@ def test_torchs_own_passes_and_a_fault_in_any_result_fails(
     for name in right(tensors, grad):
         with pytest.raises(WrongResult, match=f"{name} is off at 1 of"):
             check(job, partial(faulty, name), tensors, grad)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["mlp", "qkv"])
+@pytest.mark.parametrize("flags", ["", "--lora"])
+def test_the_command_measures_a_blocks_op(kgen, fake_gpu, op, flags):
+    kgen(f"emit {op} {flags} --name half --no-shim -o .")
+    kgen("bench half.py --shape 24,96,32 --backward --json out.json")
+    assert [case["error"] for case in json.loads(Path("out.json").read_text())["cases"]] == [None]
 
 
 @pytest.mark.parametrize("command, shape", [case[:2] for case in CASES[1:]])

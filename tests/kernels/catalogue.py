@@ -36,6 +36,8 @@ ACTIVATED = [
     "baddbmm --bias row --dtype fp32 --activation silu",
     "addmm --bias full --dtype bf16 --activation silu",
     "linear --dtype fp16 --activation silu",
+    "linear --dtype bf16 --activation relu_squared",
+    "swiglu --dtype fp32 --activation relu_squared",
     "mm --dtype fp16 --activation gelu",
     "bmm --dtype bf16 --activation silu",
     "swiglu --dtype bf16 --activation gelu_tanh",

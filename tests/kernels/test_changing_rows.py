@@ -48,6 +48,17 @@ def in_float32(module, m):
     return module.addmm(*(new(*shape, dtype=torch.float32) for shape in ((N,), (m, K), (K, N))))
 
 
+def mlp(module, m):
+    x, adapter = new(m, K), {"up_lora_a": new(8, K), "up_lora_b": new(N, 8)}
+    weights = new(N, K), new(N, K), new(K, N)
+    return module.mlp_lora(x, *weights, norm_weight=new(K), residual=x, **adapter)
+
+
+def qkv(module, m):
+    options = {"head_dim": 32, "cos": frozen(1, m, 32), "sin": frozen(1, m, 32)}
+    return module.qkv(new(2, m, K), new(128, K), new(64, K), new(64, K), **options)[0]
+
+
 PROGRAMS = {
     "row bias": (ROW, lambda module, m: module.addmm(new(m, 1), new(m, K), new(K, N))),
     "rows along K": (MM, lambda module, m: module.mm(new(m, N).T, new(m, K))),
@@ -65,6 +76,8 @@ PROGRAMS = {
         lambda x, m: x.grouped_mm(new(m, K), new(8, K, N), offs=new(8, dtype=torch.int32)),
     ),
     "experts": ("experts", experts),
+    "mlp": ("mlp --lora", mlp),
+    "qkv": ("qkv", qkv),
 }
 
 

@@ -35,6 +35,9 @@ COMMANDS = [
     "--input cap:scalar",
     "grouped_mm",
     "experts",
+    "mlp",
+    "mlp --lora",
+    "qkv",
     "mul_relu",
     "pointwise --dtype any --name gate --epilogue 'sigmoid(x * scale) * y' "
     "--input scale:column --input y:full",

@@ -105,6 +105,27 @@ def experts(module):
     train(module.experts(trained(S, S), *weights, index, trained(S, 2)))
 
 
+def adapters(**layers):
+    found = {f"{name}_lora_a": trained(RANK, S) for name in layers}
+    return found | {f"{name}_lora_b": trained(rows, RANK) for name, rows in layers.items()}
+
+
+def mlp(module):
+    x, weights = trained(S, S), [trained(S, S) for _ in range(3)]
+    train(module.mlp(x, *weights, norm_weight=trained(S), residual=x))
+
+
+def mlp_with_adapters(module):
+    x, weights = trained(S, S), [new(S, S) for _ in range(3)]
+    train(module.mlp_lora(x, *weights, residual=x, **adapters(gate=S, up=S, down=S)))
+
+
+def qkv(module):
+    weights = new(S, S), new(S // 4, S), new(S // 4, S)
+    given = adapters(q=S, v=S // 4)
+    train(module.qkv_lora(trained(1, S, S), *weights, head_dim=64, **given)[0])
+
+
 class Case(NamedTuple):
     command: str
     program: object
@@ -161,6 +182,9 @@ CASES = {
         "grouped_mm --dtype fp32", partial(grouped_mm, dtype=FP32), may_spill=True
     ),
     "experts": Case("experts", experts, may_spill=True),
+    "mlp": Case("mlp", mlp, may_spill=True),
+    "mlp with lora": Case("mlp --lora", mlp_with_adapters, may_spill=True),
+    "qkv with lora": Case("qkv --lora", qkv),
 }
 
 

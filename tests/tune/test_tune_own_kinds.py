@@ -144,7 +144,12 @@ def test_grouped_candidates_are_single_blocks_and_run_as_they_are_stored(
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "shape"),
-    [(LOSS, "72,136,80"), ("grouped_mm", "2,72,48,64"), ("experts", "2,20,24,32,1")],
+    [
+        (LOSS, "72,136,80"),
+        ("mlp", "72,96,80"),
+        ("grouped_mm", "2,72,48,64"),
+        ("experts", "2,20,24,32,1"),
+    ],
 )
 def test_the_real_candidates_are_right(kgen, clock, command, shape):
     kgen(f"emit {command} --no-shim -o .")

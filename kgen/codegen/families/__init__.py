@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from kgen.codegen.families import block, experts, grouped_mm, linear, loss, matmul, pointwise, swiglu
+from kgen.codegen.families import (
+    block,
+    experts,
+    grouped_mm,
+    linear,
+    loss,
+    matmul,
+    pointwise,
+    swiglu,
+)
 from kgen.spec.variant import Spec
 
 # Each gives a NamedTuple, whose fields become the template's variables.

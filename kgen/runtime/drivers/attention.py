@@ -17,6 +17,7 @@ from kgen.runtime.drivers.halves import (
     _Half,
     _last_layer,
     _normed_input,
+    _NormOptions,
     _rows,
 )
 from kgen.runtime.drivers.linears import _LinearGradients
@@ -26,18 +27,20 @@ from kgen.runtime.launch.plan import _Plan
 from kgen.runtime.planner.problems import _rounded
 from kgen.runtime.torch_ops.gradients import _may_train, _needs_gradient
 
-_HeadConstants = collections.namedtuple("_HeadConstants", "size rotated interleaved half rest")
+_HeadConstants = collections.namedtuple(
+    "_HeadConstants", "size rotated interleaved half rest"
+)
 
 
-def _head_arguments(
-    q: Tensor, k: Tensor, v: Tensor, q_weight: Any, k_weight: Any, cos: Any, sin: Any,
-    starts: tuple, interleaved: bool,
-) -> dict:  # fmt: skip
+def _head_arguments(tensors: Sequence, starts: tuple, interleaved: bool) -> dict:
     """What both kernels take. q, k and v are (B, heads, S, size)."""
+    q, k, v, q_weight, k_weight, cos, sin = tensors
     batch, heads, length, size = q.shape
     rotated = size // 2 * 2 if cos is None else cos.shape[2]
     widths = [triton.next_power_of_2(max(x, 1)) for x in (rotated // 2, size - rotated)]
-    head = _HeadConstants._make(map(tl.constexpr, (size, rotated, interleaved, *widths)))
+    head = _HeadConstants._make(
+        map(tl.constexpr, (size, rotated, interleaved, *widths))
+    )
     named: dict[str, Any] = {"HEAD": head, "tokens": batch * length, "length": length}
     for name, x in {"q": q, "k": k, "v": v}.items():
         named[name] = x.transpose(1, 2)
@@ -54,7 +57,7 @@ def _head_arguments(
 def _plan_heads(stack: Tensor, *arguments: Any) -> _Plan:
     *tensors, own, starts, interleaved = arguments
     plan = _Plan(own.module, stack.device)
-    named = _head_arguments(*tensors, starts=starts, interleaved=interleaved)
+    named = _head_arguments(tensors, starts, interleaved)
     programs = _rounded(len(stack)) if stack.numel() else 0
     plan.launch(_heads_kernel, programs, {}, stack=stack, **named)
     return plan
@@ -63,7 +66,7 @@ def _plan_heads(stack: Tensor, *arguments: Any) -> _Plan:
 def _plan_heads_gradient(d_stack: Tensor, stack: Any, *arguments: Any) -> _Plan:
     *tensors, own, starts, interleaved, needs = arguments
     plan = _Plan(own.module, d_stack.device)
-    named = _head_arguments(*tensors, starts=starts, interleaved=interleaved)
+    named = _head_arguments(tensors, starts, interleaved)
     programs = _rounded(len(d_stack)) if d_stack.numel() else 0
     if any(needs):  # Each program then leaves a row of sums.
         programs = min(programs, 8 * plan.gpu.sms)
@@ -81,8 +84,9 @@ class _QkvOp(_Half):
     name, own_tensors, groups, results, kept = "qkv", 7, (3,), 4, 2
 
     def __call__(
-        self, input: Tensor, q: tuple, k: tuple, v: tuple, norm: tuple, head_norms: tuple,
-        tables: tuple, head_dim: int, interleaved: bool, *norm_options: Any,
+        self, input: Tensor, q: tuple, k: tuple, v: tuple, norm: tuple,
+        head_norms: tuple, tables: tuple, head_dim: int, interleaved: bool,
+        norm_options: _NormOptions,
     ) -> tuple:  # fmt: skip
         """Gives q, k, v and the input. Layers come as the arguments of add_layer."""
         module = self.own.module
@@ -94,13 +98,13 @@ class _QkvOp(_Half):
         _check_heads(call, input, head_dim, (q[0], k[0]), *tables)
         cast = call.input(input, norm[0])
         tensors = (
-            cast, *call.norm("norm", *norm, input.shape[2]),
+            cast, *call.norm("norm", norm, input.shape[2]),
             call.expect("q_norm_weight", head_norms[0], (head_dim,)),
             call.expect("k_norm_weight", head_norms[1], (head_dim,)),
             *tables, *call.layers,
         )  # fmt: skip
         keep = module.has_backward and _may_train(*tensors)
-        # Only a direct call can return its input, and so add up that one's two gradients.
+        # Only a direct call can return its input, and so add up its two gradients.
         passes = cast is input and _needs_gradient(input) and self.op.is_direct(tensors)
         options = _BlockOptions(
             call.scalings, *norm_options, keep, passes, head_dim, bool(interleaved)
@@ -112,7 +116,9 @@ class _QkvOp(_Half):
         names = "q", "k", "v", "q_weight", "k_weight", "cos", "sin"
         return dict(zip(names, (*heads, *tensors[3:7]), strict=True))
 
-    def forward(self, tensors: Sequence, linears: list, options: _BlockOptions) -> tuple:
+    def forward(
+        self, tensors: Sequence, linears: list, options: _BlockOptions
+    ) -> tuple:
         (layers,), input, size = linears, tensors[0], options.head_dim
         stages, like = layers.stages, layers.weights[0]
         normed = _normed_input(stages, _rows(input), options.norm(*tensors[1:3]), like)
@@ -121,14 +127,19 @@ class _QkvOp(_Half):
         del normed
 
         # Each token's heads lie together, which attention's result then does too.
-        batch, length, heads = *input.shape[:2], []
+        (batch, length, _), heads = input.shape, []
         for weight in layers.weights:
             rows = weight.shape[0]
-            shape, strides = (batch, rows // size, length, size), (length * rows, size, rows, 1)
+            shape, strides = (
+                (batch, rows // size, length, size),
+                (length * rows, size, rows, 1),
+            )
             heads.append(like.new_empty_strided(shape, strides))
         named = {"stack": stack} | self.head_tensors(heads, tensors)
         facts = tuple(layers.starts), options.interleaved
-        stages.launch(_plan_heads, named, *facts, eps=options.eps, offset=options.offset)
+        stages.launch(
+            _plan_heads, named, *facts, eps=options.eps, offset=options.offset
+        )
         has_norms = tensors[3] is not None or tensors[4] is not None
         passed = input if options.adds_input else None
         return *heads, passed, stack if has_norms and options.keep else None, low
@@ -144,7 +155,9 @@ class _QkvOp(_Half):
             shape = input.shape[0], weight.shape[0] // size, input.shape[1], size
             d_heads.append(weight.new_zeros(()).expand(shape) if grad is None else grad)
 
-        named = {"d_stack": d_stack, "stack": stack} | self.head_tensors(d_heads, tensors)
+        named = {"d_stack": d_stack, "stack": stack} | self.head_tensors(
+            d_heads, tensors
+        )
         facts = tuple(layers.starts), options.interleaved, tuple(needs[3:5])
         numbers = {"eps": options.eps, "offset": options.offset}
         found = stages.launch(_plan_heads_gradient, named, *facts, **numbers)
@@ -165,14 +178,18 @@ def _check_heads(
 ) -> None:
     function, heights = call.function, [weight.shape[0] for weight in weights]
     if input.dim() != 3:
-        raise RuntimeError(f"{function}: input must be (B, S, H), got {tuple(input.shape)}")
+        raise RuntimeError(
+            f"{function}: input must be (B, S, H), got {tuple(input.shape)}"
+        )
     if type(size) is not int or size < 2 or any(x % size or not x for x in heights):
-        wanted = f"an int from 2 up that divides the rows of q_weight and k_weight, {heights}"
+        wanted = f"an int from 2 up that divides the heights of q and k, {heights}"
         raise RuntimeError(f"{function}: head_dim must be {wanted}, got {size!r}")
     if cos is None and sin is None:
         return
     if cos is None or sin is None or cos.dim() != 3:
-        raise RuntimeError(f"{function}: cos and sin must both be given, as (B or 1, S, R)")
+        raise RuntimeError(
+            f"{function}: cos and sin must both be given, as (B or 1, S, R)"
+        )
     rotated = cos.shape[2]
     if rotated % 2 or not 0 < rotated <= size:
         wanted = f"an even width from 2 to head_dim, which is {size}"
@@ -185,14 +202,14 @@ def _check_heads(
 
 
 class _ProjectionOp(_Half):
-    """Its own tensors are the input, the residual, and the two of the norm that follows."""
+    """Its own tensors are the input, the residual, and the two of the last norm."""
 
     name, own_tensors, groups, kept, residual = "projection", 4, (1,), 2, 1
     before_layers = 1
 
     def __call__(
-        self, function: str, input: Tensor, layer: tuple, post_norm: tuple, residual: Any,
-        *norm_options: Any,
+        self, function: str, input: Tensor, layer: tuple, post_norm: tuple,
+        residual: Any, norm_options: _NormOptions,
     ) -> Tensor:  # fmt: skip
         module = self.own.module
         call = _Arguments(module, function, input, "weight", layer[0])
@@ -200,12 +217,14 @@ class _ProjectionOp(_Half):
         call.add_layer("", shape, call.weight, *layer[1:])
         tensors = (
             call.input(input, None), call.residual(residual, outputs),
-            *call.norm("post_norm", *post_norm, outputs), *call.layers,
+            *call.norm("post_norm", post_norm, outputs), *call.layers,
         )  # fmt: skip
         keep = module.has_backward and _may_train(*tensors)
         return self.op(tensors, *_BlockOptions(call.scalings, *norm_options, keep))[0]
 
-    def forward(self, tensors: Sequence, linears: list, options: _BlockOptions) -> tuple:
+    def forward(
+        self, tensors: Sequence, linears: list, options: _BlockOptions
+    ) -> tuple:
         input, residual, norm = *tensors[:2], options.norm(*tensors[2:4])
         return _last_layer(linears[0], _rows(input), norm, residual, input.shape[:-1])
 

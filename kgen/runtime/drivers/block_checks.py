@@ -55,7 +55,8 @@ class _Arguments:
         dtypes = *self.dtypes, torch.float32
         return self.expect("residual", x, (*self.lead, width), dtypes)
 
-    def norm(self, name: str, weight: Any, bias: Any, width: int) -> tuple:
+    def norm(self, name: str, tensors: tuple, width: int) -> tuple:
+        weight, bias = tensors
         if weight is None and bias is not None:
             raise RuntimeError(f"{self.function}: {name}_bias needs a {name}_weight")
         if weight is not None and width > _WIDEST_NORM:
@@ -83,7 +84,9 @@ class _Arguments:
         self.layers += weight, bias, lora_a, lora_b, mask
         self.scalings.append(1.0 if lora_a is None else scaling)
 
-    def check_adapter(self, prefix: str, shape: tuple, lora_a: Any, lora_b: Any) -> None:
+    def check_adapter(
+        self, prefix: str, shape: tuple, lora_a: Any, lora_b: Any
+    ) -> None:
         if lora_a is None or lora_b is None or lora_a.dim() != 2 or not lora_a.shape[0]:
             names = f"{prefix}lora_a and {prefix}lora_b"
             wanted = "must both be given, as (r, K) and (N, r) with r > 0"
@@ -92,9 +95,11 @@ class _Arguments:
         self.expect(f"{prefix}lora_b", lora_b, (shape[0], lora_a.shape[0]))
 
     def mask(self, lora_a: Tensor, dropout: float) -> Tensor:
-        """peft's very mask. Layers with one lora_a are parts of one layer, and share it."""
+        """peft's very mask. Layers with one lora_a are parts of one, and share it."""
         if not 0 <= dropout < 1:
-            raise ValueError(f"{self.function}: dropout must be in [0, 1), got {dropout}")
+            raise ValueError(
+                f"{self.function}: dropout must be in [0, 1), got {dropout}"
+            )
         for other, mask in self.masks:
             if other is lora_a:
                 return mask

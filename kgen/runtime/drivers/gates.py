@@ -40,7 +40,9 @@ def _plan_gate(
         found = operands(tile) | {"STRIP": strip}
         for name, x in {"out": out, "gate": gate, "up": up}.items():
             by_tma = x is not None and tile.tma and _is_worth_tma(x)
-            found[name] = _in_blocks(_Operand(name, x), tile.m, strip, True) if by_tma else x
+            found[name] = (
+                _in_blocks(_Operand(name, x), tile.m, strip, True) if by_tma else x
+            )
         return found
 
     product.for_tile = for_tile
@@ -53,7 +55,7 @@ def _plan_gate(
 
 
 def _activated(linears: _Linears, x: Tensor, keep: bool) -> tuple:
-    """activation(gate(x)) * up(x), and for backward gate(x), up(x) and the thin products."""
+    """activation(gate(x)) * up(x), and for backward gate(x), up(x) and `low`."""
     stages, (gate_layer, *others) = linears.stages, linears.layers
     out = x.new_empty(x.shape[0], gate_layer.weight.shape[0])
     gate = torch.empty_like(out) if keep else None
@@ -94,7 +96,9 @@ def _plan_gate_gradient(
     ending.write("d_up", d_up)
     ending.write("middle", middle)
     ending.constant("FAST", _may_approximate(plan, out.dtype))
-    product = _describe_stack(ending, input, (first, second, third), low, thin, "k", tf32)
+    product = _describe_stack(
+        ending, input, (first, second, third), low, thin, "k", tf32
+    )
     product.problem = product.problem._replace(may_split=False)
     _launch_product(product, _choose(product), own.gate_gradient)
     return plan

@@ -1,6 +1,7 @@
 """What the ops of a block have in common
 
-Such an op takes some tensors of its own, and then five for each layer. Most may be None.
+Such an op takes some tensors of its own, and then five for each layer. Most of them
+may be None.
 """
 
 import functools
@@ -21,6 +22,8 @@ from kgen.runtime.drivers.linears import (
 from kgen.runtime.drivers.stages import _BlockKernels, _Norm, _Stages
 from kgen.runtime.torch_ops.gradients import _refuse_training
 from kgen.runtime.torch_ops.op import _Op
+
+_NormOptions = tuple[float, float, bool]  # eps, offset and centered.
 
 
 class _BlockOptions(NamedTuple):
@@ -58,7 +61,9 @@ def _layers_among(values: Sequence[Any]) -> list[_Linear]:
     return [_Linear(*values[i : i + size]) for i in range(0, len(values), size)]
 
 
-def _normed_input(stages: _Stages, x: Tensor, norm: _Norm | None, like: Tensor) -> Tensor:
+def _normed_input(
+    stages: _Stages, x: Tensor, norm: _Norm | None, like: Tensor
+) -> Tensor:
     return stages.norm(x, norm, like.new_empty(x.shape)) if norm else x
 
 
@@ -87,8 +92,10 @@ def _first_layers_gradients(
 def _last_layer(
     layer: _Linears, x: Tensor, norm: _Norm | None, residual: Any, lead: Sequence[int]
 ) -> tuple:
-    """residual + norm(layer(x)), and for backward the norm's input and the thin product."""
-    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    """residual + norm(layer(x)), and for backward the norm's input and `low`."""
+    dtype = (
+        x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    )
     out = x.new_empty(*lead, layer.width, dtype=dtype)
     if norm is None:
         return out, None, layer.forward(x, _rows(out), _rows(residual))
@@ -99,12 +106,18 @@ def _last_layer(
 
 
 def _before_last_norm(
-    layer: _Linears, grad: Tensor, norm: _Norm | None, unnormed: Any, needs: Sequence[bool]
+    layer: _Linears,
+    grad: Tensor,
+    norm: _Norm | None,
+    unnormed: Any,
+    needs: Sequence[bool],
 ) -> tuple:
     """The layer's backward pass, and the gradients of the norm's weight and bias."""
     d_weight = d_bias = None
     if norm:
-        grad, d_weight, d_bias = layer.stages.norm_gradients(grad, unnormed, norm, needs)
+        grad, d_weight, d_bias = layer.stages.norm_gradients(
+            grad, unnormed, norm, needs
+        )
     return _LinearGradients(layer, grad.to(layer.weights[0].dtype)), d_weight, d_bias
 
 
@@ -145,7 +158,9 @@ class _Half:
             fake=functools.partial(self.run_backward, fake), flops=self.backward_flops,
         )  # fmt: skip
 
-    def forward(self, tensors: Sequence, linears: list, options: _BlockOptions) -> tuple:
+    def forward(
+        self, tensors: Sequence, linears: list, options: _BlockOptions
+    ) -> tuple:
         raise NotImplementedError
 
     def backward(
@@ -177,7 +192,10 @@ class _Half:
 
     def run_backward(self, stages: _Stages, *arguments: Any) -> tuple:
         grads, rest = arguments[: self.results], arguments[self.results :]
-        kept, (*settings, needs) = rest[self.count :][: self.kept], rest[self.count + self.kept :]
+        kept, (*settings, needs) = (
+            rest[self.count :][: self.kept],
+            rest[self.count + self.kept :],
+        )
         options, own = _BlockOptions(*settings), self.own_tensors
         linears = self.linears(stages, rest, options.scalings)
         layer_needs = self.layer_needs(needs)
@@ -190,7 +208,9 @@ class _Half:
         if self.residual is not None:  # Its gradient is the result's.
             tensors[self.residual] = None
         # The op gives a tensor of no values where a direct call gives None.
-        kept = [x if x is not None and x.shape[-1] else None for x in output[self.results :]]
+        kept = [
+            x if x is not None and x.shape[-1] else None for x in output[self.results :]
+        ]
         ctx.save_for_backward(*tensors, *kept)
         ctx.facts = (inputs[self.count :],)
         ctx.set_materialize_grads(False)  # Nothing flows back into what is kept.
@@ -203,7 +223,9 @@ class _Half:
         grads = grad if self.results > 1 else (grad,)
         joined = self.gradients((*grads, *tensors), *options, list(needs))
         own, rest = self.own_tensors, joined[self.own_tensors :]
-        found = [x if need else None for x, need in zip(joined[:own], needs, strict=False)]
+        found = [
+            x if need else None for x, need in zip(joined[:own], needs, strict=False)
+        ]
         if self.residual is not None and needs[self.residual]:
             found[self.residual] = grad
         linears = self.linears(self.live, tensors, options.scalings)
@@ -213,12 +235,14 @@ class _Half:
 
     def flops(self, *arguments: Any) -> int:
         layers = _layers_among(arguments[self.own_tensors : self.count])
-        matrices = [x for each in layers for x in (each.weight, each.lora_a, each.lora_b)]
+        matrices = [
+            x for each in layers for x in (each.weight, each.lora_a, each.lora_b)
+        ]
         rows = math.prod(arguments[0].shape[:-1])
         return 2 * rows * sum(x.numel() for x in matrices if x is not None)
 
     def backward_flops(self, *arguments: Any) -> int:
-        """As torch counts them: the gradient of each layer's input, and of its matrices."""
+        """As torch counts them: the gradients of each layer's input and matrices."""
         tensors, needs = arguments[self.results :][: self.count], arguments[-1]
         layers = self.grouped(_layers_among(tensors[self.own_tensors :]))
         values, flows = 0, any(needs[: self.before_layers])
@@ -228,6 +252,8 @@ class _Half:
                     values += layer.weight.numel() * (flows + need.weight)
                 if layer.lora_a is not None:
                     values += layer.lora_a.numel() * (flows + need.lora_a)
-                    values += layer.lora_b.numel() * ((flows or need.lora_a) + need.lora_b)
+                    values += layer.lora_b.numel() * (
+                        (flows or need.lora_a) + need.lora_b
+                    )
             flows = flows or any(map(any, wanted))
         return 2 * math.prod(tensors[0].shape[:-1]) * values

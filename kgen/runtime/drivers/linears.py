@@ -139,10 +139,12 @@ class _LinearGradients:
         weights = self.linears.weights
         low, thin, residual = self.further_terms(residual)
         out = self.grad.new_empty(self.grad.shape[0], weights[0].shape[1])
-        return self.stages.stack("k", self.grad, weights, low, thin, out, None, residual)
+        return self.stages.stack(
+            "k", self.grad, weights, low, thin, out, None, residual
+        )
 
     def of_parameters(self, x: Any, low: Any, needs: Sequence[_Linear]) -> list[Any]:
-        """Four tensors for all layers together, which _each_layers_gradients cuts up."""
+        """Four tensors for all layers, which _each_layers_gradients cuts up."""
         wanted, grad = _Linear(*map(any, zip(*needs, strict=True))), self.grad
         d_weights = self.stages.matmul(grad.T, x) if wanted.weight else None
         d_biases = grad.sum(0, dtype=torch.float32) if wanted.bias else None

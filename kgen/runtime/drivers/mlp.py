@@ -14,6 +14,7 @@ from kgen.runtime.drivers.halves import (
     _Half,
     _last_layer,
     _normed_input,
+    _NormOptions,
     _rows,
 )
 from kgen.runtime.drivers.linears import _LinearGradients, _reads_input
@@ -21,13 +22,13 @@ from kgen.runtime.torch_ops.gradients import _may_train
 
 
 class _MlpOp(_Half):
-    """Its own tensors are the input, the first norm's two, the last's, and the residual."""
+    """Its own tensors are the input, two for each of the norms, and the residual."""
 
     name, own_tensors, groups, kept, residual = "mlp", 6, (2, 1), 5, 5
 
     def __call__(
         self, input: Tensor, gate: tuple, up: tuple, down: tuple, norm: tuple,
-        post_norm: tuple, residual: Any, *norm_options: Any,
+        post_norm: tuple, residual: Any, norm_options: _NormOptions,
     ) -> Tensor:  # fmt: skip
         """Each layer comes as the arguments of _Arguments.add_layer."""
         module = self.own.module
@@ -40,15 +41,17 @@ class _MlpOp(_Half):
         residual, input = call.residual(residual, outputs), call.input(input, norm[0])
         adds_input = residual is input
         tensors = (
-            input, *call.norm("norm", *norm, width),
-            *call.norm("post_norm", *post_norm, outputs),
+            input, *call.norm("norm", norm, width),
+            *call.norm("post_norm", post_norm, outputs),
             None if adds_input else residual, *call.layers,
         )  # fmt: skip
         keep = module.has_backward and _may_train(*tensors)
         options = _BlockOptions(call.scalings, *norm_options, keep, adds_input)
         return self.op(tensors, *options)[0]
 
-    def forward(self, tensors: Sequence, linears: list, options: _BlockOptions) -> tuple:
+    def forward(
+        self, tensors: Sequence, linears: list, options: _BlockOptions
+    ) -> tuple:
         (first, down), input = linears, tensors[0]
         norm, post_norm = options.norm(*tensors[1:3]), options.norm(*tensors[3:5])
         normed = _normed_input(first.stages, _rows(input), norm, first.weights[0])
@@ -66,10 +69,14 @@ class _MlpOp(_Half):
         gate, up, low, unnormed, down_low = kept
         norm, post_norm = options.norm(*tensors[1:3]), options.norm(*tensors[3:5])
         grad, input = _rows(grads[0]), tensors[0]
-        last, *d_post_norm = _before_last_norm(down, grad, post_norm, unnormed, needs[3:5])
+        last, *d_post_norm = _before_last_norm(
+            down, grad, post_norm, unnormed, needs[3:5]
+        )
 
         middle = gate.new_empty(gate.shape) if _reads_input(down_needs) else None
-        d_first = _LinearGradients(first, _through_the_gate(last, first, gate, up, middle))
+        d_first = _LinearGradients(
+            first, _through_the_gate(last, first, gate, up, middle)
+        )
         d_down = last.of_parameters(middle, down_low, down_needs)
         del middle, last
 

@@ -27,7 +27,7 @@ _WIDEST_NORM = 2**15  # A program holds a whole row.
 
 
 class _BlockKernels(NamedTuple):
-    """A module's own. `float32` adapts a plain product, if the module has that dtype."""
+    """A module's own. `float32` adapts a plain product, if it has that dtype."""
 
     module: _Module
     product: _Kernels
@@ -37,7 +37,9 @@ class _BlockKernels(NamedTuple):
     join_adapters: Any = None
     float32: Callable | None = None
 
-    def __hash__(self) -> int:  # A part of each plan's key, where hashing must be quick.
+    def __hash__(
+        self,
+    ) -> int:  # A part of each plan's key, where hashing must be quick.
         return id(self)
 
 
@@ -116,16 +118,26 @@ def _plan_stack(
 ) -> _Plan:  # fmt: skip
     plan = _Plan(own.module, input.device)
     if out.numel():
-        ending, weights = _layer_ending(plan, out, bias, residual), (first, second, third)
+        ending, weights = (
+            _layer_ending(plan, out, bias, residual),
+            (first, second, third),
+        )
         product = _describe_stack(ending, input, weights, low, thin, stacked, tf32)
         _launch_product(product, _choose(product), own.stack)
     return plan
 
 
-def _stack_operands(input: Tensor, weights: Sequence[Tensor], low: Any, thin: Any) -> dict:
+def _stack_operands(
+    input: Tensor, weights: Sequence[Tensor], low: Any, thin: Any
+) -> dict:
     first, second, third, *_ = *map(_with_contiguous_rows, weights), None, None
     found = {"input": _with_contiguous_rows(input), "first_weight": first}
-    return found | {"second_weight": second, "third_weight": third, "low": low, "thin": thin}
+    return found | {
+        "second_weight": second,
+        "third_weight": third,
+        "low": low,
+        "thin": thin,
+    }
 
 
 class _Stages:
@@ -165,7 +177,9 @@ class _Stages:
         tensors = {"x": x, "weight": norm.weight, "bias": norm.bias, "grad": grad}
         tensors |= {"skipped": skipped, "d_x": d_x, "normed": normed}
         numbers = {"eps": norm.eps, "offset": norm.offset}
-        found = self.launch(_plan_norm_gradient, tensors, norm.centered, *needs, **numbers)
+        found = self.launch(
+            _plan_norm_gradient, tensors, norm.centered, *needs, **numbers
+        )
         summed = functools.partial(self.summed, found, like=norm.weight)
         d_weight = summed("d_weight") if needs[0] else None
         return d_x, d_weight, summed("d_bias") if needs[1] else None
@@ -184,7 +198,7 @@ class _Stages:
         self, stacked: str, input: Tensor, weights: Sequence[Tensor], low: Any,
         thin: Any, out: Tensor, bias: Any = None, residual: Any = None,
     ) -> Tensor:  # fmt: skip
-        """As _describe_stack says. A lone weight gets the plain product's many tiles."""
+        """As _describe_stack says. A lone weight gets the plain product's tiles."""
         if len(weights) == 1 and low is None:
             b = weights[0] if stacked == "k" else weights[0].T
             return self.matmul(input, b, out, bias, residual)

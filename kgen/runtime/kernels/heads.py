@@ -21,7 +21,13 @@ def _pieces_of(matrix, HEAD):
     return (
         (base, heads, FIRST, head_stride, stride),
         (base + stride * HALF, heads, HALF, head_stride, stride),
-        (base + stride * HEAD.rotated, heads, HEAD.size - HEAD.rotated, head_stride, stride),
+        (
+            base + stride * HEAD.rotated,
+            heads,
+            HEAD.size - HEAD.rotated,
+            head_stride,
+            stride,
+        ),
     )
 
 
@@ -62,7 +68,13 @@ def _of_token(tensor, token, length):
 @triton.jit
 def _in_stack(stack, token, start, heads, HEAD):
     """A token's heads among the columns of the stacked product."""
-    return stack[0] + token.to(tl.int64) * stack[3] + start, heads, HEAD.size, HEAD.size, 1
+    return (
+        stack[0] + token.to(tl.int64) * stack[3] + start,
+        heads,
+        HEAD.size,
+        HEAD.size,
+        1,
+    )
 
 
 @triton.jit

@@ -6,7 +6,7 @@ A program takes whole rows. The gain is weight + offset, since Gemma stores it l
 import triton
 import triton.language as tl
 
-from kgen.runtime.kernels.matrices import _load, _read, _store
+from kgen.runtime.kernels.matrices import _read, _store
 
 
 @triton.jit

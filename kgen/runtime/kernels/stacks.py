@@ -2,8 +2,8 @@
 
 Up to three weights are read as if they were stacked, each from its own memory. The
 stack's rows lie along N in the forward pass, and along K for the input's gradient. All
-adapters together are one more pair of matrices, `low` and `thin`, which the K loop reads
-as steps that lie before 0. Every matrix here has contiguous rows.
+adapters together are one more pair of matrices, `low` and `thin`, which the K loop
+reads as steps that lie before 0. Every matrix here has contiguous rows.
 """
 
 import triton
@@ -46,7 +46,7 @@ def _weight_at(row, first, second, third, second_start, third_start):
 def _load_pair(one, other, n, k, ROWS, COLS):
     """Half of a block's rows from each weight, so that a tile has a gate and its `up`.
 
-    For TMA, `one` holds both: the stride of its first axis is the distance between them.
+    For TMA, `one` holds both: its first stride is the distance between them.
     """
     if isinstance(one, tl.tensor_descriptor):
         return one.load([0, n // 2, k]).reshape(ROWS, COLS)
@@ -63,7 +63,7 @@ def _multiply_stack(
     input, first_weight, second_weight, third_weight, second_start, third_start, low,
     thin, rank, m, n, start, stop, TILE, STACKED,
 ):  # fmt: skip
-    """A tile of one block. The weights are STACKED along "n" or "k", or are a "pair"."""
+    """A tile of one block. Weights are STACKED along "n" or "k", or are a "pair"."""
     others = second_weight, third_weight, second_start, third_start
     shape: tl.constexpr = (TILE.n, TILE.m) if TILE.transposed else (TILE.m, TILE.n)
     acc = tl.zeros(shape, tl.float32)
@@ -78,10 +78,15 @@ def _multiply_stack(
         if STACKED != "pair":
             weight, row = _weight_at(k if STACKED == "k" else n, weight, *others)
         if low is not None:
-            source, weight = _either(step < 0, low, input), _either(step < 0, thin, weight)
+            source, weight = (
+                _either(step < 0, low, input),
+                _either(step < 0, thin, weight),
+            )
             row = tl.where(step < 0, k if STACKED == "k" else n, row)
             if STACKED == "pair" and not TILE.tma:
-                other = (tl.where(step < 0, thin[0] + second_start * thin[3], other[0]),)
+                other = (
+                    tl.where(step < 0, thin[0] + second_start * thin[3], other[0]),
+                )
         x = _load(source, m, k, TILE.m, TILE.k)
         if STACKED == "k":
             y = _load(weight, row, n, TILE.k, TILE.n)
@@ -103,7 +108,7 @@ def _multiply_stack(
 def _put_activated(
     acc, m, n0, out, gate, up, gate_bias, up_bias, flipped, GATE, STRIP, STACKED, FAST
 ):  # fmt: skip
-    """A pair's tile has the gate in its left half and `up` in its right, or `flipped`."""
+    """A pair's tile has the gate on its left and `up` on its right, or `flipped`."""
     HALVES: tl.constexpr = 2 if STACKED == "pair" else 1
     strips = _strips(acc, STRIP)
     for i in tl.static_range(len(strips) // HALVES):
@@ -153,7 +158,7 @@ def _placed(matrix, row, col, ROWS, COLS):
 
 @triton.jit
 def _with_adapter(down, up, rank, a, b, scaling, start, place, r):
-    """Adds one adapter, whose ranks follow `rank` others, to blocks of the joined ones."""
+    """Adds one adapter, whose ranks follow `rank` others, to the joined ones."""
     if a is not None:
         down += _placed(a, r - rank, place, *down.shape)
         up += _placed(b, place - start, r - rank, *up.shape) * scaling

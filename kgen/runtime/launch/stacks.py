@@ -44,7 +44,7 @@ def _describe_stack(
     ending: _Ending, input: Tensor, weights: Sequence[Any], low: Any, thin: Any,
     stacked: str, tf32: bool, may_use_tma: bool = True,
 ) -> _Product:  # fmt: skip
-    """input @ stack.T + low @ thin.T or, if stacked along "k", without the transposes."""
+    """input @ stack.T + low @ thin.T or, if stacked along "k", with no transposes."""
     given = [weight for weight in weights if weight is not None]
     starts, n, k = _starts(given), ending.shape[1], input.shape[1]
     stack = torch.empty(n, k, dtype=input.dtype, device="meta").T
@@ -58,7 +58,7 @@ def _describe_stack(
         is_tf32 = tf32 and not problem.gpu.is_amd
         problem = problem._replace(math="tf32" if is_tf32 else "ieee", itemsize=4)
         product.tiles = _FLOAT32_TILES
-    product.problem = _StackProblem(*problem)
+    product.problem, product.is_tunable = _StackProblem(*problem), False
     if stacked != "pair":  # No tile or step of K may lie in two weights.
         product.tiles = tuple(
             tile

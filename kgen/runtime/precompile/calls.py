@@ -19,6 +19,7 @@ class _SampleCall:
 
     trainable: dict[str, torch.Tensor]  # Each gets a gradient, unless it is --frozen.
     others: dict[str, Any]
+    function: str | None = None  # In a module with several.
 
 
 def _plain_call(facts: _ModuleFacts, sample: _Sample) -> _SampleCall:
@@ -80,10 +81,12 @@ def _make_call(function: Callable, call: _SampleCall, flags: _FlagValues) -> Non
         return
     for tensor in trained:
         tensor.requires_grad_()
-    result = function(**call.trainable, **call.others)
+    results = function(**call.trainable, **call.others)
+    results = results if isinstance(results, tuple) else (results,)
+    results = [result for result in results if result.requires_grad]
     for grad in flags.grads:
-        incoming = _incoming_gradient(result, grad)
-        torch.autograd.grad(result, trained, incoming, retain_graph=True)
+        incoming = [_incoming_gradient(result, grad) for result in results]
+        torch.autograd.grad(results, trained, incoming, retain_graph=True)
 
 
 def _incoming_gradient(result: torch.Tensor, grad: str) -> torch.Tensor:

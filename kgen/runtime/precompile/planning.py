@@ -57,11 +57,11 @@ def _wanted_kernels(
     flags: _FlagValues,
 ) -> list[_WantedKernel]:
     """Makes the samples' calls, and notes each kernel that Triton would compile."""
-    function = getattr(module, family.facts.function)
     kernels: dict[str, _WantedKernel] = {}
 
     def make_calls(sample: _Sample) -> None:
         for call in family.calls(sample):
+            function = getattr(module, call.function or family.facts.function)
             _make_call(function, call, sample.flags)
 
     def specialise(launch: Any, args: list) -> None:

@@ -24,6 +24,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "relu_squared": lambda x: F.relu(x).square(),
 }
 _OTHER_ACTIVATION = f"its activation is none of {', '.join(_ACTIVATIONS)}"
 # An activation may be spelled out with these. Any other op, such as a clamp, could hide
@@ -44,8 +45,9 @@ def _activation(result: Any, gate: Tensor, up: Any = 1.0) -> str | None:
     if not isinstance(result, Tensor) or result.shape != gate.shape:
         return None
     for name, function in _ACTIVATIONS.items():
-        error = (result - function(gate) * up).abs()
-        if (error <= 1e-7 * (gate * up).abs()).all():
+        wanted = function(gate) * up
+        size = torch.maximum(wanted.abs(), (gate * up).abs())
+        if ((result - wanted).abs() <= 1e-7 * size).all():
             return name
     return None
 

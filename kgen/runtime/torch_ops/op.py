@@ -36,7 +36,7 @@ class _Op:
     save        Keeps tensors, and other facts in ctx.facts, for backward.
     derivative  Takes the first result's gradient, which tensors need one, and all that
                 was saved. Without it, a gradient through the op is an error.
-    results     How many results have a gradient. With several, it takes them as a tuple.
+    results     How many results have a gradient. Several of those come as a tuple.
     """
 
     def __init__(

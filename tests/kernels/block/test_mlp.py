@@ -66,7 +66,9 @@ def test_each_dtype(dtype):
     check("mlp --lora --dtype any", as_in_llama(dtype=dtype, bias=True, ranks=(8, 0, 4)))
 
 
-@pytest.mark.parametrize("lead, hidden, inner", [((), 13, 67), ((1,), 64, 1), ((3, 1, 23), 72, 136)])
+@pytest.mark.parametrize(
+    "lead, hidden, inner", [((), 13, 67), ((1,), 64, 1), ((3, 1, 23), 72, 136)]
+)
 def test_odd_sizes(lead, hidden, inner):
     check(LORA, as_in_llama(lead=lead, hidden=hidden, inner=inner, ranks=(3, 1, 5)))
 
@@ -105,7 +107,8 @@ WEIGHTS = "gate_weight", "up_weight", "down_weight", "norm_weight"
 
 
 @pytest.mark.parametrize(
-    "frozen", [WEIGHTS, (*WEIGHTS, "input"), ("input",), ("gate_weight", "up_lora_a", "down_lora_b")]
+    "frozen",
+    [WEIGHTS, (*WEIGHTS, "input"), ("input",), ("gate_weight", "up_lora_a", "down_lora_b")],
 )
 def test_only_some_tensors_train(frozen):
     check(LORA, as_in_llama(ranks=(8, 8, 8)), frozen)

@@ -102,7 +102,9 @@ def test_only_some_results_get_a_gradient():
     def only_k(function):
         return lambda **given: function(**given)[1]
 
-    assert_right(only_k(load_function(QKV)), only_k(qkv_by_torch), as_in_llama(), ("q_weight", "v_weight"))
+    assert_right(
+        only_k(load_function(QKV)), only_k(qkv_by_torch), as_in_llama(), ("q_weight", "v_weight")
+    )
 
 
 @pytest.mark.slow

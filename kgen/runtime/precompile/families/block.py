@@ -1,0 +1,109 @@
+"""The ops of a block
+
+M counts the tokens, and K is the model's width. N is the inner width of an MLP, or all
+heads of q together.
+"""
+
+import argparse
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kgen.runtime.precompile.calls import _argument_dtype, _meta_tensor, _SampleCall
+from kgen.runtime.precompile.families.plain import _PlainFamily
+from kgen.runtime.precompile.flags import _chosen_values, _does_not_apply
+from kgen.runtime.precompile.requests import _Request, _Sample
+
+
+@dataclasses.dataclass(frozen=True)
+class _BlockFamily(_PlainFamily):
+    """In its facts, R is an adapter's rank, and D a head's size. V is the height of
+    the weights of k and v, and P the part of a head that RoPE rotates.
+    """
+
+    # For each public function: its required tensors, and all that it takes.
+    functions: dict[str, tuple[list[str], list[str]]]
+    usual: Sequence[str]  # The optional tensors of a Llama.
+    switches: Sequence[str]  # The keywords that choose other kernels.
+
+    # Its flags.
+    given: Sequence[str] = ()
+    rank: int = 0
+    dropout: bool = False
+    head_dim: int = 0
+    kv_heads: int = 0
+    rotated: int = 0
+
+    @property
+    def choices(self) -> list[str]:
+        required = {name for names, _ in self.functions.values() for name in names}
+        optional = [name for name in self.facts.inputs if name not in required]
+        return [*optional, *self.switches]
+
+    @property
+    def own_flags(self) -> list[str]:
+        adapters = any(name.endswith("lora_a") for name in self.facts.inputs)
+        names = ["rank", "dropout"] if adapters else []
+        if "cos" in self.facts.inputs:
+            names += "head_dim", "kv_heads", "rotated"
+        return names
+
+    def add_flags(self, parser: argparse.ArgumentParser) -> None:
+        add = parser.add_argument
+        summary = f"a keyword that the call has; default: {', '.join(self.usual)}"
+        add("--given", action="append", choices=self.choices, help=summary)
+        if "rank" in self.own_flags:
+            add("--rank", type=int, required=True, help="of each adapter")
+            add("--dropout", action="store_true", help="the adapters have it")
+        if "head_dim" in self.own_flags:
+            add("--head-dim", type=int, required=True)
+            add("--kv-heads", type=int, default=0, help="default: as many as q has")
+            add("--rotated", type=int, default=0, help="cos's width; default: a head's")
+
+    def with_flags(self, given: Any = None, **flags: Any) -> "_BlockFamily":
+        for name, value in flags.items():
+            if name not in self.own_flags:
+                raise _does_not_apply(self.facts, name)
+            if not isinstance(value, int) or value < 0:
+                raise ValueError(f"{name} must be a whole number, got {value!r}")
+        for name in ("rank", "head_dim"):
+            if name in self.own_flags and not flags.get(name):
+                raise ValueError(f"{name} must be 1 or more, got {flags.get(name)!r}")
+        given = _chosen_values("given", given, self.choices) or self.usual
+        return dataclasses.replace(self, given=given, **flags)
+
+    def requests(self, request: _Request) -> Iterable[_Request]:
+        if self.head_dim and any(n % self.head_dim for n in request.shape["N"]):
+            raise ValueError(f"N must be a multiple of head_dim, {self.head_dim}")
+        yield request
+
+    def calls(self, sample: _Sample) -> Iterable[_SampleCall]:
+        for function, (required, taken) in self.functions.items():
+            names = [*required, *(name for name in self.given if name in taken)]
+            call = self.call(function, names, sample)
+            if "residual" in names and "gate_weight" in names:  # It is the input.
+                del call.trainable["residual"]
+                call.others["residual"] = call.trainable["input"]
+            if "head_dim" in taken:  # Its fourth result is the projection's residual.
+                call.others["head_dim"] = self.head_dim
+                call.others["return_input"] = "residual" in self.given
+            if self.dropout:
+                call.others["dropout"] = 0.125  # Any amount has the same kernels.
+            yield call
+
+    def call(self, function: str, names: Sequence[str], sample: _Sample) -> _SampleCall:
+        sizes = sample.sizes | {"1": 1, "R": self.rank, "D": self.head_dim}
+        sizes["V"] = self.kv_heads * self.head_dim or sizes["N"]
+        sizes["P"] = self.rotated or self.head_dim
+        axes = self.facts.operands | self.facts.inputs
+        call = _SampleCall({}, {}, function)
+        for name in names:
+            if name in self.switches:
+                call.others[name] = True
+                continue
+            shape, dtype = [sizes[x] for x in axes[name]], _argument_dtype(name, sample)
+            if name == "input" and "weight" in names:  # It is an attention's result.
+                shape[-1], dtype = sizes["N"], _argument_dtype("weight", sample)
+            arguments = call.others if name in ("cos", "sin") else call.trainable
+            arguments[name] = _meta_tensor(shape, dtype)
+        return call

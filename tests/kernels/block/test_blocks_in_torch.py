@@ -1,0 +1,99 @@
+"""mlp and qkv under torch's compilers, autocast and FLOP counter, and what they refuse."""
+
+from functools import partial
+
+import pytest
+import torch
+from blocks import (
+    BF16,
+    mlp_arguments,
+    mlp_by_torch,
+    qkv_arguments,
+    qkv_by_torch,
+    step,
+    tables,
+    vectors,
+)
+from support import load_function, randn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+
+def of_mlp(dtype=BF16):
+    given = mlp_arguments(dtype=dtype, ranks=(4, 0, 8)) | vectors(48, dtype, "norm_weight")
+    return given | {"residual": given["input"]}
+
+
+def of_qkv(dtype=BF16):
+    given = qkv_arguments(dtype=dtype, ranks=(4, 0, 8)) | vectors(48, dtype, "norm_weight")
+    return given | tables(1, 9, 32, dtype) | vectors(32, dtype, "q_norm_weight")
+
+
+OPS = {"mlp --lora": (of_mlp, mlp_by_torch), "qkv --lora": (of_qkv, qkv_by_torch)}
+each_op = pytest.mark.parametrize("command", OPS)
+
+
+def assert_same_step(one, other, given):
+    wanted, upstream = step(one, given)
+    torch.testing.assert_close(step(other, given, upstream)[0], wanted, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@each_op
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_call_is_one_graph_with_the_same_bits(command, dynamic):
+    torch.compiler.reset()
+    function = load_function(command)
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    assert_same_step(function, compiled, OPS[command][0]())
+
+
+@each_op
+def test_a_checkpointed_call_has_the_same_bits(command):
+    function = load_function(command)
+    again = partial(checkpoint, function, use_reentrant=False)
+    assert_same_step(function, again, OPS[command][0]() | {"dropout": 0.25})
+
+
+@each_op
+def test_autocast_gives_torchs_dtypes(command):
+    (arguments, by_torch), function = OPS[command], load_function(command)
+    given = arguments(torch.float32)
+    with torch.autocast(given["input"].device.type, BF16):
+        wanted, upstream = step(by_torch, given)
+        found, _ = step(function, given, upstream)
+    for name, x in wanted.items():
+        assert found[name].dtype == x.dtype
+        assert (found[name] - x).float().norm() < x.float().norm() / 50
+
+
+@each_op
+@pytest.mark.parametrize("frozen", [(), ("input", "norm_weight", "gate_weight", "k_weight")])
+def test_flops_are_torchs(command, frozen):
+    counts = []
+    for function in load_function(command), OPS[command][1]:
+        with FlopCounterMode(display=False) as counter:
+            step(function, OPS[command][0](), frozen=frozen)
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize(
+    "command, changes, message",
+    [
+        ("mlp --lora", {"up_weight": (80, 40)}, r"up_weight must be \(80, 48\), got \(80, 40\)"),
+        ("mlp --lora", {"residual": (2, 48)}, r"residual must be \(2, 20, 48\)"),
+        ("mlp --lora", {"post_norm_bias": (48,)}, "post_norm_bias needs a post_norm_weight"),
+        ("mlp --lora", {"gate_lora_b": None}, "gate_lora_a and gate_lora_b must both be given"),
+        ("qkv --lora", {"input": (18, 48)}, r"input must be \(B, S, H\)"),
+        ("qkv --lora", {"head_dim": 48}, "head_dim must be an int"),
+        ("qkv --lora", {"sin": None}, "cos and sin must both be given"),
+        ("qkv --lora", {"cos": (1, 9, 34)}, "cos must have an even width"),
+    ],
+)
+def test_a_wrong_argument_is_named(command, changes, message):
+    given = OPS[command][0]()
+    for name, value in changes.items():
+        given[name] = randn(*value, dtype=BF16) if isinstance(value, tuple) else value
+    with pytest.raises(RuntimeError, match=message):
+        load_function(command)(**given)

@@ -1,0 +1,79 @@
+"""The shims of mlp and qkv plan what a decoder's calls ask Triton for."""
+
+from functools import partial
+
+import pytest
+import torch
+from shim_probes import launched, planned
+
+M, N, K, HEAD, RANK = 200, 512, 256, 64, 8
+HEADS = {"head_dim": HEAD, "kv_heads": 2}
+
+
+def new(*shape, trains=True, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype, requires_grad=trains)
+
+
+def adapter(prefix, n, k):
+    return {f"{prefix}lora_a": new(RANK, k), f"{prefix}lora_b": new(n, RANK)}
+
+
+def infer_and_train(call):
+    with torch.no_grad():
+        call()
+    result = call()
+    result.backward(torch.zeros_like(result))
+
+
+def mlp(module):
+    x, weights = new(4, M // 4, K), (new(N, K), new(N, K), new(K, N))
+    infer_and_train(lambda: module.mlp(x, *weights, norm_weight=new(K), residual=x))
+
+
+def mlp_with_one_adapter(module):
+    x, weights = new(M, K), [new(*shape, trains=False) for shape in ((N, K), (N, K), (K, N))]
+    infer_and_train(lambda: module.mlp_lora(x, *weights, dropout=0.1, **adapter("up_", N, K)))
+
+
+def attention(module):
+    weights, cos = (new(N, K), new(2 * HEAD, K), new(2 * HEAD, K)), new(1, 50, HEAD, trains=False)
+    options = {"head_dim": HEAD, "cos": cos, "sin": cos, "return_input": True}
+
+    def call():
+        *heads, x = module.qkv(new(4, 50, K), *weights, norm_weight=new(K), **options)
+        mixed = torch.nn.functional.scaled_dot_product_attention(*heads, enable_gqa=True)
+        return module.qkv_projection(mixed.transpose(1, 2).flatten(2), new(K, N), residual=x)
+
+    infer_and_train(call)
+
+
+ONE_ADAPTER = {"given": ["up_lora_a", "up_lora_b"], "rank": RANK, "dropout": True}
+FROZEN = {"frozen": ["gate_weight", "up_weight", "down_weight"]}
+
+
+@pytest.mark.parametrize(
+    "name, program, flags",
+    [
+        ("mlp_bf16", mlp, {}),
+        ("mlp_lora_bf16", mlp_with_one_adapter, ONE_ADAPTER | FROZEN),
+        ("qkv_bf16", attention, HEADS),
+    ],
+)
+def test_flags_describe_the_call(apart, name, program, flags):
+    wanted = apart(launched, name, program)
+    found = apart(planned, name, [(M, N, K)], gpu="h100", backward=True, **flags)
+    assert wanted and set(wanted) <= set(found)
+
+
+@pytest.mark.parametrize(
+    "name, flags, message",
+    [
+        ("qkv_bf16", {}, "head_dim must be 1 or more"),
+        ("qkv_bf16", {"head_dim": 96}, "N must be a multiple of head_dim"),
+        ("mlp_bf16", {"rank": 8}, "rank does not apply"),
+        ("mlp_bf16", {"given": "cos"}, "given takes residual"),
+    ],
+)
+def test_wrong_flags_are_refused(apart, name, flags, message):
+    with pytest.raises(ValueError, match=message):
+        apart(partial(planned, gpu="h100", **flags), name, [(M, N, K)])
