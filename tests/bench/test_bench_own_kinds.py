@@ -44,11 +44,10 @@ def test_torchs_own_passes_and_a_fault_in_any_result_fails(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", ["mlp", "qkv"])
-@pytest.mark.parametrize("flags", ["", "--lora"])
-def test_the_command_measures_a_blocks_op(kgen, fake_gpu, op, flags):
-    kgen(f"emit {op} {flags} --name half --no-shim -o .")
-    kgen("bench half.py --shape 24,96,32 --backward --json out.json")
+@pytest.mark.parametrize("command", ["mlp", "qkv", "mlp --lora", "qkv --lora"])
+def test_the_command_measures_a_blocks_op(kgen, fake_gpu, command):
+    kgen(f"emit {command} --no-shim -o .")
+    kgen(f"bench {next(Path().glob('*.py'))} --shape 24,96,32 --backward --json out.json")
     assert [case["error"] for case in json.loads(Path("out.json").read_text())["cases"]] == [None]
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from shim_probes import launched, planned
+from shim_probes import compile_kernels, launched, planned
 
 M, N, K, HEAD, RANK = 200, 512, 256, 64, 8
 HEADS = {"head_dim": HEAD, "kv_heads": 2}
@@ -77,3 +77,20 @@ def test_flags_describe_the_call(apart, name, program, flags):
 def test_wrong_flags_are_refused(apart, name, flags, message):
     with pytest.raises(ValueError, match=message):
         apart(partial(planned, gpu="h100", **flags), name, [(M, N, K)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["h100", "l4"])
+@pytest.mark.parametrize(
+    "name, flags",
+    [
+        ("mlp_lora_bf16", {"rank": RANK}),
+        ("mlp_bf16", {"given": ["centered", "norm_weight", "norm_bias", "post_norm_weight"]}),
+        ("qkv_bf16", HEADS | {"given": ["cos", "sin", "q_norm_weight", "k_bias"]}),
+        ("qkv_bf16", HEADS | {"given": ["cos", "sin", "interleaved"], "rotated": 32}),
+    ],
+)
+def test_each_kernel_of_a_step_compiles(apart, cache, name, flags, gpu):
+    apart(compile_kernels, name, f"{M},{N},{K}", gpu=gpu, backward=True, grad="dense", **flags)
+    compiled = {path.stem for path in cache.glob("*/*.cubin")}
+    assert {"_heads_gradient_kernel", "_gate_gradient_kernel"} & compiled

@@ -46,7 +46,8 @@ def _load_pieces(matrix, ROWS, HEAD):
 
 @triton.jit
 def _store_pieces(matrix, pieces, HEAD):
-    places, (first, second, rest) = _pieces_of(matrix, HEAD), pieces
+    places = _pieces_of(matrix, HEAD)
+    first, second, rest = pieces
     if HEAD.interleaved:
         both = tl.join(first, second).reshape(first.shape[0], 2 * HEAD.half)
         _store(places[0], 0, 0, both)
