@@ -24,6 +24,10 @@ SITES = {
     **{name: f"linear --weights {name}" for name in WEIGHTS},
     "lora": "linear --lora",
     **{f"lora_{name}": f"linear --weights {name} --lora" for name in WEIGHTS},
+    "block": "qkv",
+    "block_lora": "qkv --lora",
+    **{f"mlp_{name}": f"mlp --activation {name}" for name in ACTIVATIONS},
+    **{f"mlp_{name}_lora": f"mlp --activation {name} --lora" for name in ACTIVATIONS},
 }
 _COMMAND = re.compile(
     rf"{ADOPT_COMMAND} --dtype (?P<dtype>\w+) --sites (?P<sites>[\w,]+) --cases (?P<cases>\w+)"

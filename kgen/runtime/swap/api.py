@@ -21,6 +21,7 @@ from kgen.runtime.swap.quantising import (
 )
 from kgen.runtime.swap.report import _Report
 from kgen.runtime.swap.saving import _save_as_compressed
+from kgen.runtime.swap.sites.block import _Block
 from kgen.runtime.swap.sites.experts import _Experts
 from kgen.runtime.swap.sites.lora import _Lora
 from kgen.runtime.swap.sites.loss import _head_name, _Loss
@@ -56,11 +57,11 @@ def _site_of(module: Any, kind: type[_Site], itemsize: int) -> _Site | None:
     return site
 
 
-def _find(model: nn.Module, itemsize: int) -> list[_Found]:
+def _find(model: nn.Module, itemsize: int, blocks: bool = False) -> list[_Found]:
     """Each module that may be a site, with the losses last. Changes nothing."""
-    found = []
+    found, kinds = [], (_Block,) * blocks + _KINDS_OF_SITE
     for name, module in _outside_adapters(model):
-        for kind in _KINDS_OF_SITE:
+        for kind in kinds:
             try:
                 site, reason = _site_of(module, kind, itemsize), None
             except _Unfit as error:
@@ -195,7 +196,8 @@ def _swap_model(
         return where is None or where(name, model.get_submodule(name))
 
     def picked_sites() -> list[_Found]:
-        return [found for found in _find(model, itemsize) if is_picked(found.name)]
+        sites = _find(model, itemsize, blocks="block" in kernels)
+        return [found for found in sites if is_picked(found.name)]
 
     sites = picked_sites()  # So that an error in `where` leaves every layer wide.
     if quantising:

@@ -48,7 +48,21 @@ def _is_defined_in(function: Any, module: str) -> bool:
 
 def _is_swapped(function: Any) -> bool:
     """Whether swap made this forward. A wrapper has only copied its attributes."""
-    return getattr(function, "itself", False) is function
+    ours = getattr(function, "itself", False)
+    return ours is function or (ours is not False and ours is _in_checkpoints(function))
+
+
+def _in_checkpoints(forward: Any) -> Any:
+    """transformers wraps the forward of each class of blocks, and so of a swap's too."""
+    while _is_checkpointing(forward):
+        forward = forward.__wrapped__
+    return forward
+
+
+@_untraced
+def _is_checkpointing(function: Any) -> bool:
+    is_theirs = _is_defined_in(function, "transformers.modeling_layers")
+    return is_theirs and function.__code__.co_name == "forward_with_checkpointing"
 
 
 def _own_forward(module: Any) -> Callable:

@@ -85,7 +85,9 @@ class _Report:
         return "\n".join(lines)
 
     def _calls(self) -> Iterator[str]:
-        for kind, limit in self._limits.items():
+        counted = [kind for kind, _ in self._swap.counts]  # A block counts its MLP too.
+        for kind in dict.fromkeys([*self._limits, *counted]):
+            limit = self._limits.get(kind)
             if fused := self.fused[kind]:
                 yield f"  {kind}: {fused} fused"
             else:

@@ -119,18 +119,24 @@ class _Trace(_Probe):
         return event.output
 
 
-def _fusion(module: Any, layers: list[_Event], result: Any) -> _Fusion:
+def _fusion(
+    module: Any, layers: list[_Event], result: Any, takes_adapters: bool
+) -> _Fusion:
     """The kernel that gives `result` from these layers' input."""
     outputs = {event.step: _probe_values(event.turn) for event in layers}
+    sizes = set()
     for name in outputs:
         child = module._modules.get(name)
         if _is_lora(child):
-            raise _Unfit(_ADAPTED)
+            if not takes_adapters:
+                raise _Unfit(_ADAPTED)
+            child = child.base_layer
         if not _is_linear(child):
             raise _Unfit("its activation follows no plain linear layer")
         if not _has_weight(child):
             raise _Unfit(f"its {name} has no plain weight")
-    if len({_sizes(module._modules[name]) for name in outputs}) > 1:
+        sizes.add(_sizes(child))
+    if len(sizes) > 1:
         raise _Unfit("its layers differ in size")
 
     if len(layers) == 1:
@@ -155,7 +161,7 @@ class _Chain(NamedTuple):
     reads: _Reads
 
 
-def _chain(module: Any, training: bool) -> _Chain:
+def _chain(module: Any, training: bool, takes_adapters: bool = False) -> _Chain:
     trace, value = _Trace(module, training), _probe_values(0)
     forward = trace.record.method("forward")
     with trace:
@@ -174,7 +180,7 @@ def _chain(module: Any, training: bool) -> _Chain:
         is_operand = id(event.output) in operands
         if layers and not (is_operand and event.inputs[0] is value):
             value = known[-1]
-            steps.append(_fusion(module, layers, value))
+            steps.append(_fusion(module, layers, value, takes_adapters))
             layers, known = [], []
         if event.inputs[0] is not value:
             raise _Unfit("it computes more than layers and their activation")

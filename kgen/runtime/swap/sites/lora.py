@@ -32,10 +32,34 @@ def _lora_layers(layer: Any, name: str) -> tuple:
     return children["base_layer"], children["lora_A"][name], children["lora_B"][name]
 
 
-def _held(linear: nn.Linear, name: str) -> Any:
+def _held(linear: nn.Module, name: str) -> Any:
     """Its weight or bias, sooner than by the attribute. FSDP1 leaves only that."""
     parameters = linear._parameters
     return parameters[name] if name in parameters else getattr(linear, name)
+
+
+def _is_pefts_own(layer: Any) -> bool:
+    forward = _own_forward(layer)
+    is_linear = forward is _loaded(_PEFT_LAYERS, "Linear").forward
+    return is_linear and _is_defined_in(forward, _PEFT_LAYERS)
+
+
+def _adapter_flaw(layer: Any) -> str | None:
+    """Why the layer does not now add one plain adapter, with nobody watching."""
+    names = _adapters(layer)
+    if layer.disable_adapters or layer.merged:
+        return "its adapter is merged or disabled"
+    if len(names) != 1:
+        return f"it has {len(names)} active adapters"
+    if names[0] in layer.lora_variant:
+        return "its adapter is a variant of LoRA, such as DoRA"
+    base, a, b = _lora_layers(layer, names[0])
+    is_plain = type(a) is type(b) is nn.Linear and a.bias is b.bias is None
+    if not is_plain or isinstance(layer.scaling[names[0]], Tensor):
+        return "its adapter is more than two matrices"
+    if reason := _watcher(base) or _watcher(a) or _watcher(b):
+        return f"a layer in it {reason}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -65,21 +89,11 @@ class _Lora(_Site):
         return _rows_at(width, 7168)
 
     def obstacle(self, swap: _Swap, module: Any, *inputs: Any) -> str | None:
-        names = _adapters(module)
-        if module.disable_adapters or module.merged:
-            return "its adapter is merged or disabled"
-        if len(names) != 1:
-            return f"it has {len(names)} active adapters"
-        if names[0] in module.lora_variant:
-            return "its adapter is a variant of LoRA, such as DoRA"
-        base, a, b = _lora_layers(module, names[0])
+        if reason := _adapter_flaw(module):
+            return reason
+        base, a, b = _lora_layers(module, _adapters(module)[0])
         if _own_forward(base) is not self.base_forward:
             return "its base layer was replaced"
-        is_plain = type(a) is type(b) is nn.Linear and a.bias is b.bias is None
-        if not is_plain or isinstance(module.scaling[names[0]], Tensor):
-            return "its adapter is more than two matrices"
-        if reason := _watcher(base) or _watcher(a) or _watcher(b):
-            return f"a layer in it {reason}"
         wide = base.weight if self.kind == "lora" else None
         adapter = _held(a, "weight"), _held(b, "weight")
         return _obstacle(swap.dtypes, inputs[0], wide, base.bias, *adapter)

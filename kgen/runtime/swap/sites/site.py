@@ -11,6 +11,7 @@ from kgen.runtime.swap.checkpoints import _repeatable
 from kgen.runtime.swap.layers import _own_forward
 
 _NEW_FORWARD = "its class has a new forward"
+_OTHER_ARGUMENTS = "it was called with other arguments"
 
 
 def _rows_at(width: int, rows_at_2048: int) -> int:
@@ -60,7 +61,7 @@ class _Site:
                 owner.count(reason)
                 return forward(module, *args, **kwargs)
         elif kwargs or len(args) != self.arguments:
-            reason = "it was called with other arguments"
+            reason = _OTHER_ARGUMENTS
         elif _own_forward(module) is not self.forward:
             reason = _NEW_FORWARD
         else:
@@ -94,7 +95,8 @@ class _Owner:
                 reason = _UNDONE
         return _repeatable(module, reason) if torch.is_grad_enabled() else reason
 
-    def count(self, reason: str | None) -> None:
+    def count(self, reason: str | None, kind: str | None = None) -> None:
+        """A site with two kernels counts the second under that one's `kind`."""
         if reason != _UNDONE:
             for swap in self.swaps:
-                swap.count(self.site.kind, reason)
+                swap.count(kind or self.site.kind, reason)

@@ -1,0 +1,168 @@
+"""The site of a decoder block
+
+Each half is one call of a kernel's op, but for the attention between `qkv` and its
+projection. Where a half steps aside, the block's children run, and may be sites too.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from kgen.runtime.swap.blocks.gathering import (
+    _gather_first_half,
+    _gather_mlp,
+    _Gathered,
+    _mlp_layers,
+    _MlpLayers,
+)
+from kgen.runtime.swap.blocks.reading import _Halves, _halves
+from kgen.runtime.swap.blocks.slots import _OTHER_KEYWORDS
+from kgen.runtime.swap.blocks.trace import (
+    _INTERFACES,
+    _is_attention,
+    _parameters_of,
+    _plain_forward,
+)
+from kgen.runtime.swap.calls import (
+    _CASTABLE,
+    _FEW_ROWS,
+    _has_few_rows,
+    _Swap,
+)
+from kgen.runtime.swap.layers import (
+    _own_forward,
+    _Unfit,
+)
+from kgen.runtime.swap.reads import _change, _probing, _variable
+from kgen.runtime.swap.sites.site import _NEW_FORWARD, _OTHER_ARGUMENTS, _Owner, _Site
+
+
+@dataclass(frozen=True)
+class _Block(_Site):
+    """transformers' usual decoder block. Its pairs are for evaluation and training."""
+
+    halves: tuple[_Halves, ...]
+    mlps: tuple[_MlpLayers | None, ...]
+    attention_forward: Callable  # Without its wrappers.
+    defaults: tuple[tuple[str, Any], ...]  # Of the block's parameters.
+    unusual: frozenset[str]  # Other keywords that the block would not just pass on.
+
+    @classmethod
+    def find(cls, module: Any, itemsize: int) -> _Site | None:
+        attentions = [child for child in module.children() if _is_attention(child)]
+        if len(attentions) != 1:
+            return None
+        if "position_embeddings" not in inspect.signature(module.forward).parameters:
+            return None
+        own, renamed = _plain_forward(module)
+        inner, also_renamed = _plain_forward(attentions[0])
+        with _probing():
+            halves = [_halves(module, attentions[0], mode) for mode in (False, True)]
+            mlp = module._modules[halves[0].second.mlp]
+            mlps = [_mlp_layers(mlp, mode) for mode in (False, True)]
+        if reason := _change(module, halves[module.training].reads):
+            raise _Unfit(reason)
+        defaults = _parameters_of(own)
+        unusual = {*renamed, *also_renamed, *_parameters_of(inner)} - defaults.keys()
+        found = tuple(halves), tuple(mlps), inner, tuple(defaults.items())
+        return cls("block", _own_forward(module), *found, frozenset(unusual))
+
+    def rows_needed(self, module: Any, width: int) -> int:
+        return 0
+
+    def call(
+        self, owner: _Owner, module: Any, forward: Callable, args: tuple, kwargs: dict
+    ) -> Any:
+        halves, values = self.halves[module.training], self.bind(args, kwargs)
+        calls = _Gathered(), _Gathered()
+        reason = _OTHER_ARGUMENTS if values is None else self.flaw(module, values)
+        if values and not reason:
+            _gather_first_half(module, halves.first, *calls)
+            x = values[self.defaults[0][0]]
+            reason = calls[0].obstacle(owner.swap, "block", x)
+            reason = reason or calls[1].obstacle(owner.swap, "projection", x)
+        reason = owner.decide(module, reason)
+        owner.count(reason)
+        if reason or not values:
+            return forward(module, *args, **kwargs)
+        x = self.first_half(owner.swap, module, values, *calls)
+        return self.second_half(owner, module, x)
+
+    def bind(self, args: tuple, kwargs: dict) -> dict[str, Any] | None:
+        """The value of each parameter, and the other keywords in an entry of theirs."""
+        values, others = dict(self.defaults), {}
+        given = dict(zip(values, args, strict=False))
+        for name, value in kwargs.items():
+            if name in given or name in self.unusual:
+                return None
+            (values if name in values else others)[name] = value
+        values |= given
+        is_whole = all(x is not inspect.Parameter.empty for x in values.values())
+        if not is_whole or len(given) < len(args):
+            return None
+        return values | {_OTHER_KEYWORDS: others}
+
+    def flaw(self, module: Any, values: dict[str, Any]) -> str | None:
+        halves, x = self.halves[module.training], values[self.defaults[0][0]]
+        if _has_few_rows(x, self.min_rows):
+            return _FEW_ROWS
+        if _own_forward(module) is not self.forward:
+            return _NEW_FORWARD
+        if not (isinstance(x, Tensor) and x.dim() == 3):
+            return "its input is not (B, S, H)"
+        if not _fit_for_rope(values["position_embeddings"], x, halves.first.rotated):
+            return "its tables for RoPE are unusual"
+        return _change(module, halves.reads)
+
+    def first_half(
+        self, swap: _Swap, module: Any, values: dict, qkv: _Gathered, last: _Gathered
+    ) -> Tensor:
+        half, x = self.halves[module.training].first, values[self.defaults[0][0]]
+        attention = module._modules[half.attention]
+        values["cos"], values["sin"] = values["position_embeddings"]
+        options = {"cos": values["cos"], "sin": values["sin"]} if half.rotated else {}
+        options |= {"head_dim": half.head_dim, "return_input": True}
+        q, k, v, x = qkv.run(swap, "block", x, half.norms[0], **options)
+        if half.cache and values[half.cache] is not None:
+            # Read only here, so that compiled blocks can share a graph in training.
+            values["layer_idx"] = attention.layer_idx
+            args, kwargs = half.update.filled(values)
+            k, v = values[half.cache].update(k, v, *args, **kwargs)
+        table = _variable(self.attention_forward, _INTERFACES)
+        implementation = attention.config._attn_implementation
+        attend = table.get_interface(implementation, half.eager_attention)
+        args, kwargs = half.attend.filled(values)
+        mixed = attend(attention, q, k, v, *args, **kwargs)[0].flatten(2)
+        return last.run(swap, "projection", mixed, half.norms[1], residual=x)
+
+    def second_half(self, owner: _Owner, module: Any, x: Tensor) -> Tensor:
+        half, layers = self.halves[module.training].second, self.mlps[module.training]
+        mlp, (norm, last_norm) = module._modules[half.mlp], half.norms
+        if layers is not None:
+            call = _gather_mlp(mlp, layers)
+            call.add_norm("norm", module, norm)
+            call.add_norm("post_norm", module, last_norm)
+            reason = owner.decide(module, call.obstacle(owner.swap, layers.kind, x))
+            owner.count(reason, layers.kind)
+            if not reason:
+                return call.run(owner.swap, layers.kind, x, norm, residual=x)
+        result = mlp(module._modules[norm.name](x))
+        return x + (module._modules[last_norm.name](result) if last_norm else result)
+
+
+def _fit_for_rope(tables: Any, x: Tensor, width: int) -> bool:
+    if not (isinstance(tables, tuple) and len(tables) == 2):
+        return False
+    shapes = (1, x.shape[1], width), (*x.shape[:2], width)
+    return not width or all(
+        type(table) is Tensor
+        and table.shape in shapes
+        and table.shape == tables[0].shape
+        and table.device == x.device
+        and table.dtype in _CASTABLE
+        and not table.requires_grad
+        for table in tables
+    )
