@@ -19,6 +19,9 @@ FILES = [
     for path in sorted(RUNTIME.rglob("[!_]*.py"))
 ]
 COMMANDS = [
+    "mlp --lora --dtype any --cpu torch",
+    "mlp --no-backward --activation relu_squared",
+    "qkv --lora",
     "mm --no-backward",
     "baddbmm --dtype any --activation gelu --cpu torch",
     "addmm --bias row --dtype fp32 --batch-invariant",

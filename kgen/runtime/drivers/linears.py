@@ -1,14 +1,14 @@
 """Linear layers that read one input, with their adapters
 
-Their results lie side by side, in the columns that _starts gives. An adapter's scaling
-is folded into its lora_b, and so is the factor by which dropout scales what it keeps.
+Their results lie side by side, in the columns that _starts gives. An adapter's
+scaling is folded into its lora_b, and so is the factor by which dropout scales what
+it keeps.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 from torch import Tensor
 
@@ -101,7 +101,7 @@ class _Linears:
         for layer, start, end in zip(self.layers, self.starts, ends, strict=True):
             bias = layer.weight.new_zeros(0) if layer.bias is None else layer.bias
             gap = end - start - bias.shape[0]
-            parts.append(F.pad(bias, (0, gap)) if gap else bias)
+            parts.append(torch.nn.functional.pad(bias, (0, gap)) if gap else bias)
         return torch.cat(parts)
 
     def forward(self, x: Tensor, out: Tensor, residual: Any = None) -> Tensor | None:

@@ -2,8 +2,8 @@
 
 A token's heads are the rows of a matrix. They are held as three pieces: the first and
 the second value of each pair that RoPE rotates, and the values that it leaves alone.
-HEAD has a head's `size`, how many of its values are `rotated`, whether a pair's values
-are neighbours (`interleaved`), and the pieces' widths as powers of two.
+HEAD has a head's `size`, how many of its values are `rotated`, whether a pair's
+values are neighbours (`interleaved`), and the pieces' widths as powers of two.
 """
 
 import triton

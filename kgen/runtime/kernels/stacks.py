@@ -1,9 +1,9 @@
 """Several layers in one product
 
 Up to three weights are read as if they were stacked, each from its own memory. The
-stack's rows lie along N in the forward pass, and along K for the input's gradient. All
-adapters together are one more pair of matrices, `low` and `thin`, which the K loop
-reads as steps that lie before 0. Every matrix here has contiguous rows.
+stack's rows lie along N in the forward pass, and along K for the input's gradient.
+All adapters together are one more pair of matrices, `low` and `thin`, which the K
+loop reads as steps that lie before 0. Every matrix here has contiguous rows.
 """
 
 import triton

@@ -21,6 +21,7 @@ class _Unfit(Exception):
     """Why a module that looks like a site is none."""
 
 
+@_untraced  # Or each later import would make torch.compile start again.
 def _loaded(module: str, name: str) -> Any:
     """A library's class or function. If nothing has imported it, no model has one."""
     return getattr(sys.modules.get(module), name, None)
@@ -53,7 +54,7 @@ def _is_swapped(function: Any) -> bool:
 
 
 def _in_checkpoints(forward: Any) -> Any:
-    """transformers wraps the forward of each class of blocks, and so of a swap's too."""
+    """transformers wraps the forward of each class of blocks, even of a swap's."""
     while _is_checkpointing(forward):
         forward = forward.__wrapped__
     return forward

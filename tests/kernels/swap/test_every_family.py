@@ -8,7 +8,7 @@ pytest.importorskip("transformers")
 
 from families import FAMILIES, loaded_model
 from support import DEVICE, slow
-from swapping import WIDE, assert_every_kind_ran, assert_same, results, swap
+from swapping import OF_BLOCKS, WIDE, assert_every_kind_ran, assert_same, results, swap
 
 # What each one has, beside an unaligned head.
 SAMPLE = {
@@ -57,3 +57,22 @@ def test_sweep(family, tmp_path, record_property):
     assert has_loss or "no fused loss" in str(report)
     record_property("fused", " ".join(sorted(report.fused)))
     record_property("skipped", "; ".join(sorted(set(report.skipped.values()))))
+
+
+@pytest.mark.skipif(os.environ.get("KGEN_SWEEP") != "1", reason="`make sweep` runs it")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sweep_of_blocks(family, tmp_path, record_property):
+    try:
+        model = loaded_model(family, tmp_path).to(DEVICE)
+    except Exception as error:
+        pytest.skip(f"there is no tiny {family}: {error!r:.100}")
+    sites = tuple(site for site in OF_BLOCKS if not site.endswith("_lora"))
+    report = swap(model, sites)
+    if not report.swapped:
+        pytest.skip(f"no block: {report.skipped.get('model.layers.0')}")
+    report.undo()
+    expected = results(model)
+    report = swap(model.eval(), sites)
+    assert_same(results(model), expected)
+    assert report.fused["block"] and not report.stepped_aside
+    record_property("fused", " ".join(sorted(report.fused)))

@@ -206,8 +206,13 @@ def test_compiled_blocks_share_one_graph_with_no_break():
     expected = step(model, use_cache=False)
     report = swapped(model)
     torch.compiler.reset()
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
     for block in model.model.layers:
-        block.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        block.compile(fullgraph=True, backend=backend)
     assert_same(step(model, use_cache=False), expected)
     assert len(graphs) == 1 and set(report.fused) == {"block", "mlp_silu"}
 

@@ -1,7 +1,7 @@
 """The ops of a block
 
-M counts the tokens, and K is the model's width. N is the inner width of an MLP, or all
-heads of q together.
+M counts the tokens, and K is the model's width. N is the inner width of an MLP, or
+all heads of q together.
 """
 
 import argparse

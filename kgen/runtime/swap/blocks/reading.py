@@ -12,7 +12,7 @@ from kgen.runtime.swap.blocks.trace import (
     _PROBED_TOKENS,
     _BlockTrace,
     _NormKind,
-    _Step,
+    _ProbedStep,
 )
 from kgen.runtime.swap.layers import _Unfit
 from kgen.runtime.swap.reads import _Reads
@@ -76,7 +76,7 @@ class _Reader:
     def __init__(self, trace: _BlockTrace) -> None:
         self.trace, self.steps = trace, deque(trace.steps)
 
-    def take(self, what: str, input: Tensor | None = None) -> _Step:
+    def take(self, what: str, input: Tensor | None = None) -> _ProbedStep:
         _expect_usual(self.steps and self.steps[0].what == what)
         step = self.steps.popleft()
         if input is not None:
@@ -106,7 +106,7 @@ class _Reader:
             normed = normed.transpose(1, 2)
         return norm, normed
 
-    def replay(self, step: _Step, tensors: int) -> _Replay:
+    def replay(self, step: _ProbedStep, tensors: int) -> _Replay:
         names = self.trace.names
         if step.what != "cache":  # A real call has that number only for its cache.
             names = {key: name for key, name in names.items() if name != "layer_idx"}

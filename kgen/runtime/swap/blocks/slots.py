@@ -1,7 +1,7 @@
 """Calls that a probe saw, and that a fused block makes again
 
-A block hands most of its arguments on unread, to its cache and its attention function.
-The probe gives it a _Token for each, and notes where those arrive.
+A block hands most of its arguments on unread, to its cache and its attention
+function. The probe gives it a _Token for each, and notes where those arrive.
 """
 
 from collections.abc import Mapping

@@ -44,7 +44,7 @@ class _NormKind(NamedTuple):
     has_bias: bool
 
 
-class _Step(NamedTuple):
+class _ProbedStep(NamedTuple):
     """A call that the probe did not follow."""
 
     what: Any  # "layer", "module", "cache", "attention" or a _NormKind.
@@ -107,7 +107,7 @@ class _BlockTrace(_Probe):
 
     def __init__(self, block: nn.Module, training: bool) -> None:
         super().__init__(block, training)
-        self.steps: list[_Step] = []
+        self.steps: list[_ProbedStep] = []
         self.names: dict[int, str] = {}  # Of the values that differ between calls.
         self.allowed = _POLYNOMIAL
         self.generator = torch.Generator("cpu").manual_seed(0)
@@ -128,7 +128,7 @@ class _BlockTrace(_Probe):
         self, what: Any, name: str, inputs: tuple, output: Any, kwargs: Any = None
     ) -> Any:
         self.expect_usual_modes()
-        self.steps.append(_Step(what, name, inputs, output, kwargs or {}))
+        self.steps.append(_ProbedStep(what, name, inputs, output, kwargs or {}))
         return output
 
     def __torch_function__(

@@ -93,7 +93,8 @@ class _Block(_Site):
 
     def bind(self, args: tuple, kwargs: dict) -> dict[str, Any] | None:
         """The value of each parameter, and the other keywords in an entry of theirs."""
-        values, others = dict(self.defaults), {}
+        values = dict(self.defaults)
+        others: dict[str, Any] = {}
         given = dict(zip(values, args, strict=False))
         for name, value in kwargs.items():
             if name in given or name in self.unusual:
