@@ -76,6 +76,7 @@ def evaluate(text: str, x: torch.Tensor, **inputs: torch.Tensor | float) -> torc
         "gelu": F.gelu,
         "gelu_tanh": partial(F.gelu, approximate="tanh"),
         "silu": F.silu,
+        "relu_squared": lambda x: F.relu(x).square(),
         "where": lambda condition, a, b: torch.where(condition.bool(), a, b),
     }
     scope = {name: on_tensors(function) for name, function in functions.items()}

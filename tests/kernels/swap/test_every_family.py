@@ -25,6 +25,7 @@ SAMPLE = {
     "mamba": {"loss"},  # It does shift, and reads its head's weight.
     "bert": {"loss", "linear_gelu"},  # Its head is nested, and has a bias.
     "gpt_oss": {"loss"},  # Its experts have a bias and a clamp.
+    "arcee": {"loss", "linear_relu_squared"},
 }
 
 

@@ -262,8 +262,10 @@ def test_a_second_swap_sets_a_new_limit_and_a_third_keeps_it(model):
 
 
 def test_an_activation_that_no_module_has_is_named():
-    report = swap(tiny_model("llama", hidden_act="relu2"))
-    assert report.skipped[MLP] == "its activation is none of silu, gelu, gelu_tanh, relu"
+    report = swap(tiny_model("llama", hidden_act="quick_gelu"))
+    assert (
+        report.skipped[MLP] == "its activation is none of silu, gelu, gelu_tanh, relu, relu_squared"
+    )
 
 
 @pytest.mark.parametrize("flat", [torch.flatten, lambda x: x.new_empty(0)], ids=["flat", "empty"])

@@ -1,5 +1,6 @@
 """From a block's children, as they are now, to the keywords of its ops"""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -35,9 +36,10 @@ class _MlpLayers(NamedTuple):
 
 def _mlp_layers(mlp: Any, training: bool) -> _MlpLayers | None:
     """None if it is anything else than an activation between layers, as experts are."""
-    try:
+    chain = None
+    with contextlib.suppress(Exception):  # A stand-in can make it raise anything.
         chain = _chain(mlp, training, takes_adapters=True)
-    except Exception:  # A stand-in can make it raise anything.
+    if chain is None:
         return None
     steps = [x for x in chain.steps if not (isinstance(x, _Dropout) and not all(x))]
     if [type(step) for step in steps] != [_Fusion, str]:
