@@ -22,9 +22,13 @@ class _Unfit(Exception):
 
 
 @_untraced  # Or each later import would make torch.compile start again.
+def _is_imported(module: str) -> bool:
+    return module in sys.modules
+
+
 def _loaded(module: str, name: str) -> Any:
     """A library's class or function. If nothing has imported it, no model has one."""
-    return getattr(sys.modules.get(module), name, None)
+    return getattr(sys.modules[module], name, None) if _is_imported(module) else None
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
