@@ -75,5 +75,5 @@ def test_sweep_of_blocks(family, tmp_path, record_property):
     expected = results(model)
     report = swap(model.eval(), sites)
     assert_same(results(model), expected)
-    assert report.fused["block"] and not report.stepped_aside
+    assert report.fused["block"] and not report.stepped_aside, report
     record_property("fused", " ".join(sorted(report.fused)))
