@@ -59,7 +59,8 @@ def _site_of(module: Any, kind: type[_Site], itemsize: int) -> _Site | None:
 
 def _find(model: nn.Module, itemsize: int, blocks: bool = False) -> list[_Found]:
     """Each module that may be a site, with the losses last. Changes nothing."""
-    found, kinds = [], (_Block,) * blocks + _KINDS_OF_SITE
+    kinds = (_Block, *_KINDS_OF_SITE) if blocks else _KINDS_OF_SITE
+    found = []
     for name, module in _outside_adapters(model):
         for kind in kinds:
             try:

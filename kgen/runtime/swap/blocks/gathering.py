@@ -129,9 +129,10 @@ def _layer_flaw(layer: Any) -> str | None:
         return None if _is_plain_linear(layer) else "a layer in it is no linear one"
     if not (_is_pefts_own(layer) and _is_plain_linear(layer._modules["base_layer"])):
         return "its adapter is not on a plain linear layer"
-    if reason := _adapter_flaw(layer):
+    names = _adapters(layer)
+    if reason := _adapter_flaw(layer, names):
         return reason
-    dropout = layer._modules["lora_dropout"][_adapters(layer)[0]]
+    dropout = layer._modules["lora_dropout"][names[0]]
     is_plain = type(dropout) is nn.Identity or (
         type(dropout) is nn.Dropout and dropout.p < 1
     )

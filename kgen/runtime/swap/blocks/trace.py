@@ -225,9 +225,10 @@ class _BlockTrace(_Probe):
         """Each argument that is no tensor is a token, or else None."""
         function, _ = _plain_forward(self.record.target)
         _note_functions(self.record, function)
-        names = [*_parameters_of(function)][1:] + [_OTHER_KEYWORDS] * with_tokens
+        names = [*_parameters_of(function)][1:]
         given: dict[str, Any] = dict.fromkeys(names)
         if with_tokens:
+            names.append(_OTHER_KEYWORDS)
             given = {
                 name: self.named(name, _ArgumentToken(name, self)) for name in names
             }

@@ -44,9 +44,8 @@ def _is_pefts_own(layer: Any) -> bool:
     return is_linear and _is_defined_in(forward, _PEFT_LAYERS)
 
 
-def _adapter_flaw(layer: Any) -> str | None:
-    """Why the layer does not now add one plain adapter, with nobody watching."""
-    names = _adapters(layer)
+def _adapter_flaw(layer: Any, names: list[str]) -> str | None:
+    """Why these active adapters are not one plain one, with nobody watching."""
     if layer.disable_adapters or layer.merged:
         return "its adapter is merged or disabled"
     if len(names) != 1:
@@ -89,9 +88,10 @@ class _Lora(_Site):
         return _rows_at(width, 7168)
 
     def obstacle(self, swap: _Swap, module: Any, *inputs: Any) -> str | None:
-        if reason := _adapter_flaw(module):
+        names = _adapters(module)
+        if reason := _adapter_flaw(module, names):
             return reason
-        base, a, b = _lora_layers(module, _adapters(module)[0])
+        base, a, b = _lora_layers(module, names[0])
         if _own_forward(base) is not self.base_forward:
             return "its base layer was replaced"
         wide = base.weight if self.kind == "lora" else None
