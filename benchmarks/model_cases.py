@@ -15,7 +15,7 @@ class ModelJob:
 
     target: str  # A config in models/.
     case: Case
-    choices: tuple[str, ...]  # Of fp32, lora and liger.
+    choices: tuple[str, ...]  # Of fp32, lora, checkpointed, generate and liger.
     baselines: tuple[str, ...]  # Of unchanged, compile and liger.
     tf32 = False
 
@@ -29,7 +29,7 @@ class ModelJob:
 
     @property
     def backward(self) -> bool:
-        return self.case.n > 1
+        return self.case.n > 1 and "generate" not in self.choices
 
     @property
     def label(self) -> str:

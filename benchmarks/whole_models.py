@@ -25,6 +25,8 @@ from kgen.measure.timing import time_eagerly
 DEVICE = "cuda"
 RANK = 16
 ROUNDS, TOKEN_ROUNDS = 8, 40
+GENERATION = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
+GENERATION |= {"output_logits": True, "return_dict_in_generate": True}
 # Each side rounds to bf16 in its own places, through every layer. The tests hold the accuracy.
 LOSS_TOLERANCE, VECTOR_TOLERANCE = 0.002, 0.1
 
@@ -47,7 +49,9 @@ class Side:
         self.tokens = torch.randint(vocabulary, shape, generator=generator).to(DEVICE)
 
     def step(self) -> Tensor:
-        """The loss, after its backward pass, or else one token's logits."""
+        """The loss, after its backward pass, or else the first new token's logits."""
+        if "generate" in self.job.choices:
+            return self.model.generate(self.tokens, **GENERATION).logits[0]
         if not self.job.backward:
             with torch.no_grad():
                 return self.model(self.tokens).logits
@@ -81,7 +85,7 @@ def against_model(job: ModelJob, *, memory: bool = False) -> Iterator[Timing]:
         if memory:
             yield Timing(name, theirs.peak_mb(), ours.peak_mb(), whole_call=False, unit="MB")
         else:
-            rounds = ROUNDS if job.case.m * job.case.n > 2048 else TOKEN_ROUNDS
+            rounds = TOKEN_ROUNDS if job.case.n == 1 else ROUNDS
             yield Timing(name, *time_eagerly(theirs.step, ours.step, rounds), whole_call=False)
 
 
@@ -109,6 +113,8 @@ def build(job: ModelJob) -> nn.Module:
     dtype = torch.float32 if "fp32" in job.choices else torch.bfloat16
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        if "checkpointed" in job.choices:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         if "lora" in job.choices:
             import peft
 
