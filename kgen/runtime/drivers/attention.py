@@ -4,7 +4,6 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,12 +17,10 @@ from kgen.runtime.drivers.halves import (
     _last_layer,
     _normed_input,
     _NormOptions,
-    _rows,
 )
-from kgen.runtime.drivers.linears import _LinearGradients
+from kgen.runtime.drivers.linears import _LinearGradients, _Linears
 from kgen.runtime.kernels.heads import _heads_gradient_kernel, _heads_kernel
 from kgen.runtime.launch.arguments import _Argument
-from kgen.runtime.launch.plan import _Plan
 from kgen.runtime.planner.problems import _rounded
 from kgen.runtime.torch_ops.gradients import _may_train, _needs_gradient
 
@@ -32,16 +29,20 @@ _HeadConstants = collections.namedtuple(
 )
 
 
-def _head_arguments(tensors: Sequence, starts: tuple, interleaved: bool) -> dict:
-    """What both kernels take. q, k and v are (B, heads, S, size)."""
-    q, k, v, q_weight, k_weight, cos, sin = tensors
-    batch, heads, length, size = q.shape
+def _head_constants(size: int, cos: Any, interleaved: bool) -> Any:
     rotated = size // 2 * 2 if cos is None else cos.shape[2]
     widths = [triton.next_power_of_2(max(x, 1)) for x in (rotated // 2, size - rotated)]
-    head = _HeadConstants._make(
-        map(tl.constexpr, (size, rotated, interleaved, *widths))
-    )
-    named: dict[str, Any] = {"HEAD": head, "tokens": batch * length, "length": length}
+    return _HeadConstants._make(map(tl.constexpr, (size, rotated, interleaved, *widths)))
+
+
+def _head_arguments(
+    heads: Sequence, tensors: Sequence, layers: _Linears, interleaved: bool
+) -> dict:
+    """What both kernels take. `heads` are q, k and v, as (B, heads, S, size)."""
+    (q, k, v), (q_weight, k_weight, cos, sin) = heads, tensors
+    batch, count, length, size = q.shape
+    named: dict[str, Any] = {"tokens": batch * length, "length": length}
+    named["HEAD"] = _head_constants(size, cos, interleaved)
     for name, x in {"q": q, "k": k, "v": v}.items():
         named[name] = x.transpose(1, 2)
     for name, x in {"cos": cos, "sin": sin}.items():
@@ -49,33 +50,9 @@ def _head_arguments(tensors: Sequence, starts: tuple, interleaved: bool) -> dict
     for name, x in {"q_weight": q_weight, "k_weight": k_weight}.items():
         named[name] = None if x is None else x[None]
     named |= {"eps": _Argument("eps"), "offset": _Argument("offset")}
-    named |= {"k_start": starts[1], "v_start": starts[2]}
-    named["Q"], named["KV"] = map(triton.next_power_of_2, (heads, k.shape[1]))
+    named |= {"k_start": layers.starts[1], "v_start": layers.starts[2]}
+    named["Q"], named["KV"] = map(triton.next_power_of_2, (count, k.shape[1]))
     return named
-
-
-def _plan_heads(stack: Tensor, *arguments: Any) -> _Plan:
-    *tensors, own, starts, interleaved = arguments
-    plan = _Plan(own.module, stack.device)
-    named = _head_arguments(tensors, starts, interleaved)
-    programs = _rounded(len(stack)) if stack.numel() else 0
-    plan.launch(_heads_kernel, programs, {}, stack=stack, **named)
-    return plan
-
-
-def _plan_heads_gradient(d_stack: Tensor, stack: Any, *arguments: Any) -> _Plan:
-    *tensors, own, starts, interleaved, needs = arguments
-    plan = _Plan(own.module, d_stack.device)
-    named = _head_arguments(tensors, starts, interleaved)
-    programs = _rounded(len(d_stack)) if d_stack.numel() else 0
-    if any(needs):  # Each program then leaves a row of sums.
-        programs = min(programs, 8 * plan.gpu.sms)
-    shape = programs, tensors[0].shape[3]
-    for name, is_needed in zip(("d_q_weight", "d_k_weight"), needs, strict=True):
-        named[name] = plan.allocate(name, shape, torch.float32) if is_needed else None
-    named |= {"d_stack": d_stack, "stack": stack}
-    plan.launch(_heads_gradient_kernel, programs, {}, **named)
-    return plan
 
 
 class _QkvOp(_Half):
@@ -106,40 +83,29 @@ class _QkvOp(_Half):
         keep = module.has_backward and _may_train(*tensors)
         # Only a direct call can return its input, and so add up its two gradients.
         passes = cast is input and _needs_gradient(input) and self.op.is_direct(tensors)
-        options = _BlockOptions(
-            call.scalings, *norm_options, keep, passes, head_dim, bool(interleaved)
-        )
-        *heads, passed = self.op(tensors, *options)[:4]
-        return *heads, passed if passes else input
-
-    def head_tensors(self, heads: Sequence, tensors: Sequence) -> dict:
-        names = "q", "k", "v", "q_weight", "k_weight", "cos", "sin"
-        return dict(zip(names, (*heads, *tensors[3:7]), strict=True))
+        options = *norm_options, keep, passes, head_dim, bool(interleaved)
+        results = self.op(tensors, call.scalings, *options)
+        return results[:4] if passes else (*results[:3], input)
 
     def forward(
         self, tensors: Sequence, linears: list, options: _BlockOptions
     ) -> tuple:
         (layers,), input, size = linears, tensors[0], options.head_dim
         stages, like = layers.stages, layers.weights[0]
-        normed = _normed_input(stages, _rows(input), options.norm(*tensors[1:3]), like)
-        stack = like.new_empty(normed.shape[0], layers.width)
+        normed = _normed_input(stages, input, options.norm(*tensors[1:3]), like)
+        stack = stages.empty(like, normed.shape[0], layers.width)
         low = layers.forward(normed, stack)
-        del normed
 
         # Each token's heads lie together, which attention's result then does too.
         (batch, length, _), heads = input.shape, []
         for weight in layers.weights:
             rows = weight.shape[0]
-            shape, strides = (
-                (batch, rows // size, length, size),
-                (length * rows, size, rows, 1),
-            )
-            heads.append(like.new_empty_strided(shape, strides))
-        named = {"stack": stack} | self.head_tensors(heads, tensors)
-        facts = tuple(layers.starts), options.interleaved
-        stages.launch(
-            _plan_heads, named, *facts, eps=options.eps, offset=options.offset
-        )
+            shape = batch, rows // size, length, size
+            strides = length * rows, size, rows, 1
+            heads.append(stages.empty(like, *shape, strides=strides))
+        if stages.recipe and stack.numel():
+            named = _head_arguments(heads, tensors[3:], layers, options.interleaved)
+            stages.launch(_heads_kernel, _rounded(len(stack)), {}, stack=stack, **named)
         has_norms = tensors[3] is not None or tensors[4] is not None
         passed = input if options.adds_input else None
         return *heads, passed, stack if has_norms and options.keep else None, low
@@ -149,27 +115,30 @@ class _QkvOp(_Half):
         options: _BlockOptions, needs: Sequence[bool], layer_needs: list,
     ) -> tuple:  # fmt: skip
         (layers,), (stack, low), input = linears, kept, tensors[0]
-        stages, x, size = layers.stages, _rows(input), options.head_dim
-        d_stack, d_heads = layers.new_results(x), []
+        stages, (batch, length, _), size = layers.stages, input.shape, options.head_dim
+        d_stack, d_heads = layers.new_results(batch * length), []
         for grad, weight in zip(grads, layers.weights, strict=False):
-            shape = input.shape[0], weight.shape[0] // size, input.shape[1], size
-            d_heads.append(weight.new_zeros(()).expand(shape) if grad is None else grad)
+            shape = batch, weight.shape[0] // size, length, size
+            d_heads.append(stages.zeros(weight).expand(shape) if grad is None else grad)
 
-        named = {"d_stack": d_stack, "stack": stack} | self.head_tensors(
-            d_heads, tensors
-        )
-        facts = tuple(layers.starts), options.interleaved, tuple(needs[3:5])
-        numbers = {"eps": options.eps, "offset": options.offset}
-        found = stages.launch(_plan_heads_gradient, named, *facts, **numbers)
-        d_q_norm = stages.summed(found, "d_q_weight", tensors[3]) if needs[3] else None
-        d_k_norm = stages.summed(found, "d_k_weight", tensors[4]) if needs[4] else None
+        d_q_norm, d_k_norm = map(stages.like, tensors[3:5], needs[3:5])
+        if stages.recipe:
+            programs = _rounded(len(d_stack)) if d_stack.numel() else 0
+            if any(needs[3:5]):  # Each program then leaves a row of sums.
+                programs = min(programs, 8 * stages.recipe.plan.gpu.sms)
+            named = _head_arguments(d_heads, tensors[3:], layers, options.interleaved)
+            named["d_q_weight"] = stages.room_for_sums(programs, d_q_norm)
+            named["d_k_weight"] = stages.room_for_sums(programs, d_k_norm)
+            named |= {"d_stack": d_stack, "stack": stack}
+            stages.launch(_heads_gradient_kernel, programs, {}, **named)
+            stages.sum_rows(named["d_q_weight"], d_q_norm)
+            stages.sum_rows(named["d_k_weight"], d_k_norm)
 
-        skipped = _rows(grads[3]) if options.adds_input else None
+        skipped = stages.rows(grads[3]) if options.adds_input else None
         d_input, d_weight, d_bias, *d_layers = _first_layers_gradients(
-            _LinearGradients(layers, d_stack), x, options.norm(*tensors[1:3]), low,
+            _LinearGradients(layers, d_stack), input, options.norm(*tensors[1:3]), low,
             skipped, needs[:3], layer_needs[0],
         )  # fmt: skip
-        d_input = None if d_input is None else d_input.view(input.shape)
         return d_input, d_weight, d_bias, d_q_norm, d_k_norm, None, None, *d_layers
 
 
@@ -220,22 +189,25 @@ class _ProjectionOp(_Half):
             *call.norm("post_norm", post_norm, outputs), *call.layers,
         )  # fmt: skip
         keep = module.has_backward and _may_train(*tensors)
-        return self.op(tensors, *_BlockOptions(call.scalings, *norm_options, keep))[0]
+        return self.op(tensors, call.scalings, *norm_options, keep, False, 0, False)[0]
 
     def forward(
         self, tensors: Sequence, linears: list, options: _BlockOptions
     ) -> tuple:
         input, residual, norm = *tensors[:2], options.norm(*tensors[2:4])
-        return _last_layer(linears[0], _rows(input), norm, residual, input.shape[:-1])
+        x = linears[0].stages.rows(input)
+        return _last_layer(linears[0], x, norm, residual, input.shape[:-1])
 
     def backward(
         self, grads: Sequence, tensors: Sequence, kept: Sequence, linears: list,
         options: _BlockOptions, needs: Sequence[bool], layer_needs: list,
     ) -> tuple:  # fmt: skip
         input, (unnormed, low), norm = tensors[0], kept, options.norm(*tensors[2:4])
+        stages = linears[0].stages
         layer, *d_norm = _before_last_norm(
-            linears[0], _rows(grads[0]), norm, unnormed, needs[2:4]
+            linears[0], stages.rows(grads[0]), norm, unnormed, needs[2:4]
         )
-        d_input = layer.of_input().view(input.shape) if needs[0] else None
-        d_layer = layer.of_parameters(_rows(input), low, layer_needs[0])
+        d_input, _, _, *d_layer = _first_layers_gradients(
+            layer, input, None, low, None, needs[:1], layer_needs[0]
+        )
         return d_input, None, *d_norm, *d_layer

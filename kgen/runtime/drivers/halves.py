@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kgen.runtime.drivers.linears import (
+    _SCALINGS,
     _each_layers_gradients,
     _Linear,
     _LinearGradients,
@@ -20,55 +21,49 @@ from kgen.runtime.drivers.linears import (
     _reads_input,
 )
 from kgen.runtime.drivers.stages import _BlockKernels, _Norm, _Stages
+from kgen.runtime.launch.machine import _machine
+from kgen.runtime.launch.plan import _Plan
+from kgen.runtime.launch.running import _run_plan
+from kgen.runtime.launch.stages import _Recipe
 from kgen.runtime.torch_ops.gradients import _refuse_training
 from kgen.runtime.torch_ops.op import _Op
 
 _NormOptions = tuple[float, float, bool]  # eps, offset and centered.
+_LAYER = len(_Linear._fields)  # The tensors of a layer.
+_RESULTS = tuple(f"result {i}" for i in range(16))  # Their names among a call's values.
 
-
-class _BlockOptions(NamedTuple):
-    """What follows the tensors in a call of the op."""
-
-    scalings: Sequence[float]  # For each layer.
-    eps: float
-    offset: float
-    centered: bool
-    keep: bool  # Whether backward will run.
-    adds_input: bool = False  # Whether the input is the residual too.
-    head_dim: int = 0
-    interleaved: bool = False
-
-    def norm(self, weight: Any, bias: Any) -> _Norm | None:
-        if weight is None:
-            return None
-        return _Norm(weight, bias, self.eps, self.offset, self.centered)
-
-
+# In a call of an op these follow the tensors. The first three change no plan.
 _BLOCK_OPTIONS_SCHEMA = (
     "float[] scalings, float eps, float offset, bool centered, bool keep, "
     "bool adds_input, int head_dim, bool interleaved"
 )
 
 
-def _rows(x: Any) -> Any:
-    if x is None or x.dim() == 2:
-        return x
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+class _BlockOptions(NamedTuple):
+    centered: bool
+    keep: bool  # Whether backward will run.
+    adds_input: bool  # Whether the input is the residual too.
+    head_dim: int
+    interleaved: bool
+    pair: tuple[bool, bool] = (False, True)  # As _pair_in_memory says.
+
+    def norm(self, weight: Any, bias: Any) -> _Norm | None:
+        return None if weight is None else _Norm(weight, bias, self.centered)
 
 
 def _layers_among(values: Sequence[Any]) -> list[_Linear]:
-    size = len(_Linear._fields)
-    return [_Linear(*values[i : i + size]) for i in range(0, len(values), size)]
+    return [_Linear(*values[i : i + _LAYER]) for i in range(0, len(values), _LAYER)]
 
 
 def _normed_input(
     stages: _Stages, x: Tensor, norm: _Norm | None, like: Tensor
 ) -> Tensor:
-    return stages.norm(x, norm, like.new_empty(x.shape)) if norm else x
+    x = stages.rows(x)
+    return stages.norm(x, norm, stages.empty(like, *x.shape)) if norm else x
 
 
 def _first_layers_gradients(
-    layers: _LinearGradients, x: Tensor, norm: _Norm | None, low: Any, skipped: Any,
+    layers: _LinearGradients, input: Tensor, norm: _Norm | None, low: Any, skipped: Any,
     needs: Sequence[bool], layer_needs: Sequence[_Linear],
 ) -> list[Any]:  # fmt: skip
     """Those of the input, of its norm's weight and bias, and of the layers that follow.
@@ -76,49 +71,52 @@ def _first_layers_gradients(
     `skipped` is the input's gradient from elsewhere.
     """
     stages, reads_input = layers.stages, _reads_input(layer_needs)
-    found: Sequence[Any] = None, None, None
-    normed: Any = x
+    d_input = normed = None
+    vectors: tuple = None, None
     if norm and any(needs):
-        normed = layers.grad.new_empty(x.shape) if reads_input else None
-        d_normed = layers.of_input()
-        found = stages.norm_gradients(d_normed, x, norm, needs[1:], skipped, normed)
+        x, d_input = stages.rows(input), stages.empty(input, *input.shape)
+        normed = stages.empty(layers.grad, *x.shape) if reads_input else None
+        d_normed = layers.of_input(stages.empty(layers.grad, *x.shape))
+        vectors = stages.norm_gradients(
+            d_normed, x, norm, stages.rows(d_input), needs[1:], skipped, normed
+        )
     elif needs[0]:
-        found = layers.of_input(skipped), None, None
-    elif reads_input:
-        normed = _normed_input(stages, x, norm, layers.grad)
-    return [*found, *layers.of_parameters(normed, low, layer_needs)]
+        d_input = layers.of_input(stages.empty(input, *input.shape), skipped)
+    if reads_input and normed is None:
+        normed = _normed_input(stages, input, norm, layers.grad)
+    return [d_input, *vectors, *layers.of_parameters(normed, low, layer_needs)]
 
 
 def _last_layer(
     layer: _Linears, x: Tensor, norm: _Norm | None, residual: Any, lead: Sequence[int]
 ) -> tuple:
     """residual + norm(layer(x)), and for backward the norm's input and `low`."""
-    dtype = (
-        x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    )
-    out = x.new_empty(*lead, layer.width, dtype=dtype)
+    stages, dtype = layer.stages, x.dtype
+    if residual is not None:
+        dtype = torch.promote_types(dtype, residual.dtype)
+    out = stages.empty(x, *lead, layer.width, dtype=dtype)
     if norm is None:
-        return out, None, layer.forward(x, _rows(out), _rows(residual))
-    unnormed = x.new_empty(x.shape[0], layer.width)
+        return out, None, layer.forward(x, stages.rows(out), stages.rows(residual))
+    unnormed = stages.empty(x, x.shape[0], layer.width)
     low = layer.forward(x, unnormed)
-    layer.stages.norm(unnormed, norm, _rows(out), _rows(residual))
+    stages.norm(unnormed, norm, stages.rows(out), stages.rows(residual))
     return out, unnormed, low
 
 
 def _before_last_norm(
-    layer: _Linears,
-    grad: Tensor,
-    norm: _Norm | None,
-    unnormed: Any,
+    layer: _Linears, grad: Tensor, norm: _Norm | None, unnormed: Any,
     needs: Sequence[bool],
-) -> tuple:
+) -> tuple:  # fmt: skip
     """The layer's backward pass, and the gradients of the norm's weight and bias."""
-    d_weight = d_bias = None
+    stages, dtype = layer.stages, layer.weights[0].dtype
+    vectors: tuple = None, None
     if norm:
-        grad, d_weight, d_bias = layer.stages.norm_gradients(
-            grad, unnormed, norm, needs
-        )
-    return _LinearGradients(layer, grad.to(layer.weights[0].dtype)), d_weight, d_bias
+        d_unnormed = stages.empty(unnormed, *unnormed.shape)
+        vectors = stages.norm_gradients(grad, unnormed, norm, d_unnormed, needs)
+        grad = d_unnormed
+    elif grad.dtype != dtype:
+        grad = stages.copy(grad, dtype)
+    return _LinearGradients(layer, grad), *vectors
 
 
 class _Half:
@@ -133,9 +131,10 @@ class _Half:
     residual: int | None = None  # Its place among the tensors.
 
     def __init__(self, own: _BlockKernels) -> None:
-        self.own, self.live = own, _Stages(own, is_live=True)
-        self.count = self.own_tensors + sum(self.groups) * len(_Linear._fields)
-        fake, module = _Stages(own, is_live=False), own.module
+        self.own, module = own, own.module
+        self.count = self.own_tensors + sum(self.groups) * _LAYER
+        self.saved = self.results + self.count + self.kept  # What backward takes.
+        self.found = self.own_tensors + 4 * len(self.groups)  # And what it gives.
 
         def schema(tensors: int, more: str, results: int) -> str:
             given = "".join(f"Tensor? t{i}, " for i in range(tensors))
@@ -145,17 +144,14 @@ class _Half:
         refuse = functools.partial(_refuse_training, module)
         self.op = _Op(
             module, self.name, schema(self.count, "", self.results + self.kept),
-            run=functools.partial(self.run, self.live),
-            fake=functools.partial(self.run, fake), save=self.save,
+            run=self.run, fake=self.fake, save=self.save,
             derivative=self.differentiate if module.has_backward else refuse,
             flops=self.flops, results=self.results,
         )  # fmt: skip
-        saved = self.results + self.count + self.kept
-        found = self.own_tensors + 4 * len(self.groups)
         self.gradients = _Op(
-            module, f"{self.name} gradients", schema(saved, ", bool[] needs", found),
-            run=functools.partial(self.run_backward, self.live),
-            fake=functools.partial(self.run_backward, fake), flops=self.backward_flops,
+            module, f"{self.name} gradients",
+            schema(self.saved, ", bool[] needs", self.found), run=self.run_backward,
+            fake=self.fake_backward, flops=self.backward_flops,
         )  # fmt: skip
 
     def forward(
@@ -175,33 +171,63 @@ class _Half:
         first = self.groups[0]
         return [values[:first], values[first:]][: len(self.groups)]
 
-    def linears(self, stages: _Stages, tensors: Sequence, scalings: Sequence) -> list:
-        layers = self.grouped(_layers_among(tensors[self.own_tensors : self.count]))
-        return [
-            _Linears(stages, [x for x in group if x.weight is not None], factors)
-            for group, factors in zip(layers, self.grouped(scalings), strict=True)
-        ]
-
     def layer_needs(self, needs: Sequence[bool]) -> list:
         return self.grouped(_layers_among(needs[self.own_tensors :]))
 
-    def run(self, stages: _Stages, *arguments: Any) -> tuple:
-        options = _BlockOptions(*arguments[self.count :])
-        linears = self.linears(stages, arguments, options.scalings)
-        return self.forward(arguments[: self.own_tensors], linears, options)
-
-    def run_backward(self, stages: _Stages, *arguments: Any) -> tuple:
-        grads, rest = arguments[: self.results], arguments[self.results :]
-        kept, (*settings, needs) = (
-            rest[self.count :][: self.kept],
-            rest[self.count + self.kept :],
-        )
+    def in_stages(
+        self, stages: _Stages, tensors: Sequence, settings: Sequence, needs: Any
+    ) -> tuple:
+        """The forward pass or, given what `needs` a gradient, the backward pass."""
         options, own = _BlockOptions(*settings), self.own_tensors
-        linears = self.linears(stages, rest, options.scalings)
-        layer_needs = self.layer_needs(needs)
+        grads = tensors[: 0 if needs is None else self.results]
+        tensors = tensors[len(grads) :]
+        groups = self.grouped(_layers_among(tensors[own : self.count]))
+        linears = [
+            _Linears(stages, [x for x in group if x.weight is not None], names)
+            for group, names in zip(groups, self.grouped(_SCALINGS), strict=True)
+        ]
+        if needs is None:
+            return self.forward(tensors[:own], linears, options)
+        kept, layer_needs = tensors[self.count :], self.layer_needs(needs)
         return self.backward(
-            grads, rest[:own], kept, linears, options, needs[:own], layer_needs
+            grads, tensors[:own], kept, linears, options, needs[:own], layer_needs
         )
+
+    def fake(self, *arguments: Any) -> tuple:
+        tensors, settings = arguments[: self.count], arguments[self.count + 3 :]
+        return self.in_stages(_Stages(self.own), tensors, settings, None)
+
+    def fake_backward(self, *arguments: Any) -> tuple:
+        tensors, settings = arguments[: self.saved], arguments[self.saved + 3 : -1]
+        return self.in_stages(_Stages(self.own), tensors, settings, arguments[-1])
+
+    def plan(self, *arguments: Any) -> _Plan:
+        *tensors, settings, needs, tf32 = arguments
+        device = next(x.device for x in tensors if x is not None)
+        recipe = _Recipe(_Plan(self.own.module, device))
+        stand_ins = [recipe.given(i, x) for i, x in enumerate(tensors)]
+        stages = _Stages(self.own, recipe, tf32)
+        results = self.in_stages(stages, stand_ins, settings, needs)
+        recipe.rename(dict(zip(_RESULTS, results, strict=False)), is_pointer=False)
+        return recipe.plan
+
+    def planned(
+        self, tensors: Sequence, options: Sequence, needs: Any, results: int
+    ) -> tuple:
+        values = dict(zip(_SCALINGS, options[0], strict=False))
+        values["eps"], values["offset"] = options[1:3]
+        tf32 = self.own.float32 is not None and _machine.allows_tf32()
+        facts = options[3:], needs, tf32
+        _run_plan(self.plan, dict(enumerate(tensors)), facts, values)
+        return tuple(map(values.get, _RESULTS[:results]))
+
+    def run(self, *arguments: Any) -> tuple:
+        tensors, options = arguments[: self.count], arguments[self.count :]
+        return self.planned(tensors, options, None, self.results + self.kept)
+
+    def run_backward(self, *arguments: Any) -> tuple:
+        tensors, options = arguments[: self.saved], arguments[self.saved : -1]
+        return self.planned(tensors, options, tuple(arguments[-1]), self.found)
 
     def save(self, ctx: Any, inputs: tuple, output: tuple) -> None:
         tensors = list(inputs[: self.count])
@@ -216,21 +242,22 @@ class _Half:
         ctx.set_materialize_grads(False)  # Nothing flows back into what is kept.
 
     def differentiate(self, grad: Any, needs: tuple, *saved: Any) -> list:
-        *tensors, settings = saved
-        options = _BlockOptions(*settings)
-        if not options.keep:
+        tensors, options = saved[:-1], saved[-1]
+        if not _BlockOptions(*options[3:]).keep:
             _refuse_training(self.own.module)
         grads = grad if self.results > 1 else (grad,)
-        joined = self.gradients((*grads, *tensors), *options, list(needs))
-        own, rest = self.own_tensors, joined[self.own_tensors :]
-        found = [
-            x if need else None for x, need in zip(joined[:own], needs, strict=False)
-        ]
+        joined = self.gradients(grads + tensors, *options, list(needs))
+        start = self.own_tensors
+        found = [joined[i] if needs[i] else None for i in range(start)]
         if self.residual is not None and needs[self.residual]:
             found[self.residual] = grad
-        linears = self.linears(self.live, tensors, options.scalings)
-        for i, wanted in enumerate(self.layer_needs(needs)):
-            found += _each_layers_gradients(linears[i], rest[4 * i : 4 * i + 4], wanted)
+        joined, scalings = joined[start:], options[0]
+        for layers in self.groups:
+            part = slice(start, start + layers * _LAYER)
+            found += _each_layers_gradients(
+                tensors[part], needs[part], scalings, joined[:4]
+            )
+            start, joined, scalings = part.stop, joined[4:], scalings[layers:]
         return found
 
     def flops(self, *arguments: Any) -> int:

@@ -12,10 +12,11 @@ import torch
 import triton
 from torch import Tensor
 
-from kgen.runtime.drivers.stages import _BlockKernels, _Stages
+from kgen.runtime.drivers.stages import _Stages
 from kgen.runtime.launch.arguments import _Argument
-from kgen.runtime.launch.plan import _launch_over, _Plan
+from kgen.runtime.launch.plan import _launch_over
 from kgen.runtime.launch.stacks import _starts
+from kgen.runtime.planner.chunks import _padded
 
 
 class _Linear(NamedTuple):
@@ -28,21 +29,24 @@ class _Linear(NamedTuple):
     mask: Any  # Which values of the input dropout leaves to the adapter.
 
 
-def _plan_joining(*arguments: Any) -> _Plan:
-    *adapters, downs, ups, own, starts = arguments
-    assert isinstance(own, _BlockKernels)
-    plan, named = _Plan(own.module, downs.device), {"downs": downs, "ups": ups}
-    for i, start in enumerate(starts):
-        named |= {f"a_{i}": adapters[2 * i], f"b_{i}": adapters[2 * i + 1]}
-        named |= {f"scaling_{i}": _Argument(f"scaling_{i}"), f"start_{i}": start}
-    shape = max(downs.shape[1], ups.shape[0]), ups.shape[1]
-    _launch_over(plan, own.join_adapters, shape, **named)
-    return plan
+_SCALINGS = "scaling 0", "scaling 1", "scaling 2"  # Their names among a call's values.
+
+
+def _concatenate(out: Tensor, *parts: Tensor) -> None:
+    torch.cat(parts, out=out)
+
+
+def _multiply_into(out: Tensor, one: Tensor, other: Tensor) -> None:
+    torch.mul(one, other, out=out)
+
+
+def _sum_into(out: Tensor, x: Tensor) -> None:
+    torch.sum(x, 0, dtype=out.dtype, out=out)
 
 
 class _Linears:
     def __init__(
-        self, stages: _Stages, layers: Sequence[_Linear], scalings: Sequence[float]
+        self, stages: _Stages, layers: Sequence[_Linear], scalings: Sequence[str]
     ) -> None:
         self.stages, self.layers, self.scalings = stages, layers, scalings
         self.weights = [layer.weight for layer in layers]
@@ -61,27 +65,37 @@ class _Linears:
     def part(self, i: int) -> slice:
         return slice(self.starts[i], self.starts[i] + self.weights[i].shape[0])
 
-    def new_results(self, like: Tensor) -> Tensor:
+    def new_results(self, rows: int) -> Tensor:
         """For gradients. The columns between two layers' are multiplied too."""
         has_gaps = self.width > sum(weight.shape[0] for weight in self.weights)
-        make = like.new_zeros if has_gaps else like.new_empty
-        return make(like.shape[0], self.width, dtype=self.weights[0].dtype)
+        make = self.stages.zeros if has_gaps else self.stages.empty
+        return make(self.weights[0], rows, self.width)
 
     def joined_adapters(self, starts: Sequence[int] = ()) -> tuple[Any, Any]:
         """All as one lora_a and one lora_b, whose rows may have other `starts`."""
         if not any(self.ranks):
             return None, None
         like, rank = self.weights[0], triton.cdiv(sum(self.ranks), 16) * 16
-        tensors, scalings, places = {}, {}, (*(starts or self.starts), 0, 0)[:3]
-        for i in range(3):
+        downs = self.stages.empty(like, rank, like.shape[1])
+        ups = self.stages.empty(like, self.width, rank)
+        tensors, numbers = {"downs": downs, "ups": ups}, dict[str, Any]()
+        for i, start in enumerate((*(starts or self.starts), 0, 0)[:3]):
             layer = self.layers[i] if i < len(self.layers) else None
             tensors[f"a_{i}"] = layer and layer.lora_a
             tensors[f"b_{i}"] = layer and layer.lora_b
-            scalings[f"scaling_{i}"] = self.scalings[i] if layer else 0.0
-        downs = tensors["downs"] = like.new_empty(rank, like.shape[1])
-        ups = tensors["ups"] = like.new_empty(self.width, rank)
-        self.stages.launch(_plan_joining, tensors, places, **scalings)
+            numbers[f"scaling_{i}"] = _Argument(self.scalings[i]) if layer else 0.0
+            numbers[f"start_{i}"] = start
+        if plan := self.stages.plan_with(**tensors):
+            shape = max(like.shape[1], self.width), rank
+            kernel = self.stages.own.join_adapters
+            _launch_over(plan, kernel, shape, **tensors, **numbers)
         return downs, ups
+
+    def dropped(self, x: Tensor, layer: _Linear) -> Tensor:
+        if layer.mask is None:
+            return x
+        out, mask = self.stages.empty(x, *x.shape), self.stages.rows(layer.mask)
+        return self.stages.in_torch(_multiply_into, out, x, mask)
 
     def lows(self, x: Tensor, downs: Any) -> Tensor | None:
         """The adapters' thin products."""
@@ -89,20 +103,26 @@ class _Linears:
             return None
         if not self.has_dropout:
             return self.stages.matmul(x, downs.T)
-        low = x.new_zeros(x.shape[0], downs.shape[0])
+        low = self.stages.zeros(x, x.shape[0], downs.shape[0])
         for _, layer, ranks in self.adapters():
-            self.stages.matmul(_dropped(x, layer), downs[ranks].T, low[:, ranks])
+            self.stages.matmul(self.dropped(x, layer), downs[ranks].T, low[:, ranks])
         return low
 
     def bias(self) -> Tensor | None:
-        if len(self.layers) == 1 or all(layer.bias is None for layer in self.layers):
+        given = [layer.bias for layer in self.layers if layer.bias is not None]
+        if len(self.layers) == 1 or not given:
             return self.layers[0].bias
         parts, ends = [], [*self.starts[1:], self.width]
         for layer, start, end in zip(self.layers, self.starts, ends, strict=True):
-            bias = layer.weight.new_zeros(0) if layer.bias is None else layer.bias
-            gap = end - start - bias.shape[0]
-            parts.append(torch.nn.functional.pad(bias, (0, gap)) if gap else bias)
-        return torch.cat(parts)
+            if layer.bias is not None:
+                parts.append(layer.bias)
+                start += layer.bias.shape[0]
+            if start < end:
+                parts.append(self.stages.zeros(given[0], end - start))
+        is_mixed = any(bias.dtype != given[0].dtype for bias in given)
+        dtype = torch.float32 if is_mixed else given[0].dtype
+        out = self.stages.empty(given[0], self.width, dtype=dtype)
+        return self.stages.in_torch(_concatenate, out, *parts)
 
     def forward(self, x: Tensor, out: Tensor, residual: Any = None) -> Tensor | None:
         """Fills `out`, and returns the thin products, which backward needs."""
@@ -110,10 +130,6 @@ class _Linears:
         low = self.lows(x, downs)
         self.stages.stack("n", x, self.weights, low, ups, out, self.bias(), residual)
         return low
-
-
-def _dropped(x: Tensor, layer: _Linear) -> Tensor:
-    return x if layer.mask is None else x * layer.mask.view(x.shape)
 
 
 class _LinearGradients:
@@ -131,38 +147,44 @@ class _LinearGradients:
         assert self.d_low is not None
         for _, layer, ranks in self.linears.adapters():
             term = self.stages.matmul(self.d_low[:, ranks], self.downs[ranks])
-            term = _dropped(term, layer)
-            residual = term if residual is None else term + residual
+            if layer.mask is not None:
+                self.stages.in_torch(Tensor.mul_, term, self.stages.rows(layer.mask))
+            if residual is not None:
+                self.stages.in_torch(Tensor.add_, term, residual)
+            residual = term
         return None, None, residual
 
-    def of_input(self, residual: Any = None) -> Tensor:
-        weights = self.linears.weights
+    def of_input(self, out: Tensor, residual: Any = None) -> Tensor:
         low, thin, residual = self.further_terms(residual)
-        out = self.grad.new_empty(self.grad.shape[0], weights[0].shape[1])
-        return self.stages.stack(
-            "k", self.grad, weights, low, thin, out, None, residual
-        )
+        weights, rows = self.linears.weights, self.stages.rows(out)
+        self.stages.stack("k", self.grad, weights, low, thin, rows, None, residual)
+        return out
 
     def of_parameters(self, x: Any, low: Any, needs: Sequence[_Linear]) -> list[Any]:
         """Four tensors for all layers, which _each_layers_gradients cuts up."""
         wanted, grad = _Linear(*map(any, zip(*needs, strict=True))), self.grad
         d_weights = self.stages.matmul(grad.T, x) if wanted.weight else None
-        d_biases = grad.sum(0, dtype=torch.float32) if wanted.bias else None
+        d_biases = self.of_biases() if wanted.bias else None
         d_downs = self.of_downs(x) if wanted.lora_a else None
         d_ups = self.in_float32(grad.T, low) if wanted.lora_b else None
         return [d_weights, d_biases, d_downs, d_ups]
 
+    def of_biases(self) -> Tensor:
+        out = self.stages.empty(self.grad, self.grad.shape[1], dtype=torch.float32)
+        return self.stages.in_torch(_sum_into, out, self.grad)
+
     def in_float32(self, a: Tensor, b: Tensor) -> Tensor:
-        out = a.new_empty(a.shape[0], b.shape[1], dtype=torch.float32)
+        out = self.stages.empty(a, a.shape[0], b.shape[1], dtype=torch.float32)
         return self.stages.matmul(a, b, out)
 
     def of_downs(self, x: Tensor) -> Tensor:
         assert self.d_low is not None
         if not self.linears.has_dropout:
             return self.in_float32(self.d_low.T, x)
-        out = x.new_zeros(self.downs.shape, dtype=torch.float32)
+        out = self.stages.zeros(x, *self.downs.shape, dtype=torch.float32)
         for _, layer, ranks in self.linears.adapters():
-            self.stages.matmul(self.d_low[:, ranks].T, _dropped(x, layer), out[ranks])
+            dropped = self.linears.dropped(x, layer)
+            self.stages.matmul(self.d_low[:, ranks].T, dropped, out[ranks])
         return out
 
 
@@ -171,21 +193,30 @@ def _reads_input(needs: Sequence[_Linear]) -> bool:
 
 
 def _each_layers_gradients(
-    linears: _Linears, joined: Sequence[Any], needs: Sequence[_Linear]
+    tensors: Sequence, needs: Sequence[bool], scalings: Sequence[float], joined: Sequence
 ) -> list[Any]:
-    """In the order of the layers' tensors. An op's results may not share memory, so
-    these views are made outside it.
+    """Cuts up a group's gradients, in the order of its layers' tensors.
+
+    An op's results may not share memory, so these views are made outside it.
     """
     d_weights, d_biases, d_downs, d_ups = joined
-    ranks_of = {i: ranks for i, _, ranks in linears.adapters()}
-    found: list[Any] = []
-    for i, wanted in enumerate(needs):
-        part = linears.part(i) if any(wanted) else None
-        found += _Linear(
-            d_weights[part] if wanted.weight else None,
-            d_biases[part] if wanted.bias else None,
-            d_downs[ranks_of[i]] if wanted.lora_a else None,
-            d_ups[part, ranks_of[i]] * linears.scalings[i] if wanted.lora_b else None,
-            None,
-        )
+    found: list[Any] = [None] * len(tensors)
+    start = first_rank = 0
+    for i, scaling in zip(range(0, len(tensors), 5), scalings, strict=False):
+        weight, lora_a = tensors[i], tensors[i + 2]
+        if weight is None:
+            continue
+        rows = slice(start, start + weight.shape[0])
+        start += _padded(weight.shape[0])
+        if needs[i]:
+            found[i] = d_weights[rows]
+        if needs[i + 1]:
+            found[i + 1] = d_biases[rows]
+        if lora_a is not None:
+            ranks = slice(first_rank, first_rank + lora_a.shape[0])
+            first_rank = ranks.stop
+            if needs[i + 2]:
+                found[i + 2] = d_downs[ranks]
+            if needs[i + 3]:
+                found[i + 3] = d_ups[rows, ranks] * scaling
     return found

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from kgen.runtime.drivers.block_checks import _Arguments
-from kgen.runtime.drivers.gates import _activated, _through_the_gate
+from kgen.runtime.drivers.gates import _activated, _pair_in_memory, _through_the_gate
 from kgen.runtime.drivers.halves import (
+    _LAYER,
     _before_last_norm,
     _BlockOptions,
     _first_layers_gradients,
@@ -15,7 +16,6 @@ from kgen.runtime.drivers.halves import (
     _last_layer,
     _normed_input,
     _NormOptions,
-    _rows,
 )
 from kgen.runtime.drivers.linears import _LinearGradients, _reads_input
 from kgen.runtime.torch_ops.gradients import _may_train
@@ -46,17 +46,20 @@ class _MlpOp(_Half):
             None if adds_input else residual, *call.layers,
         )  # fmt: skip
         keep = module.has_backward and _may_train(*tensors)
-        options = _BlockOptions(call.scalings, *norm_options, keep, adds_input)
+        options = call.scalings, *norm_options, keep, adds_input, 0, False
         return self.op(tensors, *options)[0]
+
+    def run(self, *arguments: Any) -> tuple:
+        gate, up = arguments[self.own_tensors], arguments[self.own_tensors + _LAYER]
+        return super().run(*arguments, _pair_in_memory(gate, up))
 
     def forward(
         self, tensors: Sequence, linears: list, options: _BlockOptions
     ) -> tuple:
         (first, down), input = linears, tensors[0]
         norm, post_norm = options.norm(*tensors[1:3]), options.norm(*tensors[3:5])
-        normed = _normed_input(first.stages, _rows(input), norm, first.weights[0])
-        middle, gate, up, low = _activated(first, normed, options.keep)
-        del normed
+        normed = _normed_input(first.stages, input, norm, first.weights[0])
+        middle, gate, up, low = _activated(first, normed, options.keep, options.pair)
         residual = input if options.adds_input else tensors[5]
         out, *kept = _last_layer(down, middle, post_norm, residual, input.shape[:-1])
         return out, gate, up, low, *kept
@@ -68,21 +71,18 @@ class _MlpOp(_Half):
         (first, down), (first_needs, down_needs) = linears, layer_needs
         gate, up, low, unnormed, down_low = kept
         norm, post_norm = options.norm(*tensors[1:3]), options.norm(*tensors[3:5])
-        grad, input = _rows(grads[0]), tensors[0]
+        grad = down.stages.rows(grads[0])
         last, *d_post_norm = _before_last_norm(
             down, grad, post_norm, unnormed, needs[3:5]
         )
 
-        middle = gate.new_empty(gate.shape) if _reads_input(down_needs) else None
-        d_first = _LinearGradients(
-            first, _through_the_gate(last, first, gate, up, middle)
-        )
+        middle = down.stages.like(gate, _reads_input(down_needs))
+        d_both = _through_the_gate(last, first, gate, up, middle)
         d_down = last.of_parameters(middle, down_low, down_needs)
-        del middle, last
 
         skipped = grad if options.adds_input else None
         d_input, d_weight, d_bias, *d_layers = _first_layers_gradients(
-            d_first, _rows(input), norm, low, skipped, needs[:3], first_needs
-        )
-        d_input = None if d_input is None else d_input.view(input.shape)
+            _LinearGradients(first, d_both), tensors[0], norm, low, skipped, needs[:3],
+            first_needs,
+        )  # fmt: skip
         return d_input, d_weight, d_bias, *d_post_norm, None, *d_layers, *d_down

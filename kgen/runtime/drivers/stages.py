@@ -1,10 +1,9 @@
 """The stages of a block: norms, layers and gates
 
-The ops of a block are written once, in these stages. For torch.compile, the same code
-runs with no launches, and then only makes tensors of the right shapes.
+Only a stage may make a tensor or compute with one. Other code takes views.
 """
 
-import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +11,17 @@ import torch
 import triton
 from torch import Tensor
 
-from kgen.runtime.kernels.norms import _norm_gradient_kernel, _norm_kernel
+from kgen.runtime.kernels.norms import (
+    _column_sums_kernel,
+    _norm_gradient_kernel,
+    _norm_kernel,
+)
 from kgen.runtime.launch.arguments import _Argument
 from kgen.runtime.launch.ending import _Ending
-from kgen.runtime.launch.machine import _machine
 from kgen.runtime.launch.plan import _Module, _Plan
 from kgen.runtime.launch.product import _choose, _describe
-from kgen.runtime.launch.running import _run_plan
 from kgen.runtime.launch.stacks import _describe_stack
+from kgen.runtime.launch.stages import _Recipe
 from kgen.runtime.launch.tiling import _Kernels, _launch_product
 from kgen.runtime.planner.problems import _rounded
 
@@ -37,59 +39,29 @@ class _BlockKernels(NamedTuple):
     join_adapters: Any = None
     float32: Callable | None = None
 
-    def __hash__(
-        self,
-    ) -> int:  # A part of each plan's key, where hashing must be quick.
-        return id(self)
-
 
 class _Norm(NamedTuple):
+    """Its eps and its offset are among the call's values."""
+
     weight: Tensor
     bias: Tensor | None
-    eps: float
-    offset: float
     centered: bool
 
 
-def _with_contiguous_rows(x: Tensor) -> Tensor:
-    return x if x.stride(1) == 1 else x.clone(memory_format=torch.contiguous_format)
+def _rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _norm_arguments(x: Tensor, weight: Tensor, bias: Any, centered: bool) -> tuple:
+def _norm_arguments(x: Tensor, norm: _Norm) -> tuple:
     """Triton's options, the blocks of rows, and what both of a norm's kernels take."""
     cols = triton.next_power_of_2(x.shape[1])
     rows = max(2048 // cols, 1)
     options = {"num_warps": min(max(cols // 512, 4), 16)}
-    named: dict[str, Any] = {"x": x, "weight": weight[None]}
-    named["bias"] = None if bias is None else bias[None]
+    named: dict[str, Any] = {"x": x, "weight": norm.weight[None]}
+    named["bias"] = None if norm.bias is None else norm.bias[None]
     named |= {"eps": _Argument("eps"), "offset": _Argument("offset")}
-    named |= {"ROWS": rows, "COLS": cols, "CENTERED": centered}
+    named |= {"ROWS": rows, "COLS": cols, "CENTERED": norm.centered}
     return options, triton.cdiv(_rounded(len(x)), rows) if x.numel() else 0, named
-
-
-def _plan_norm(
-    x: Tensor, weight: Tensor, bias: Any, residual: Any, out: Tensor,
-    own: _BlockKernels, centered: bool,
-) -> _Plan:  # fmt: skip
-    plan = _Plan(own.module, x.device)
-    options, blocks, named = _norm_arguments(x, weight, bias, centered)
-    plan.launch(_norm_kernel, blocks, options, residual=residual, out=out, **named)
-    return plan
-
-
-def _plan_norm_gradient(
-    x: Tensor, weight: Tensor, bias: Any, grad: Tensor, skipped: Any, d_x: Tensor,
-    normed: Any, own: _BlockKernels, centered: bool, *needs: bool,
-) -> _Plan:  # fmt: skip
-    plan = _Plan(own.module, x.device)
-    options, blocks, named = _norm_arguments(x, weight, bias, centered)
-    programs = min(blocks, plan.gpu.sms * 16 // options["num_warps"])
-    for name, is_needed in zip(("d_weight", "d_bias"), needs, strict=True):
-        shape = programs, x.shape[1]
-        named[name] = plan.allocate(name, shape, torch.float32) if is_needed else None
-    named |= {"grad": grad, "skipped": skipped, "d_x": d_x, "normed": normed}
-    plan.launch(_norm_gradient_kernel, programs, options, **named)
-    return plan
 
 
 def _layer_ending(plan: _Plan, out: Tensor, bias: Any, residual: Any) -> _Ending:
@@ -99,100 +71,118 @@ def _layer_ending(plan: _Plan, out: Tensor, bias: Any, residual: Any) -> _Ending
     return ending
 
 
-def _plan_matmul(
-    a: Tensor, b: Tensor, bias: Any, residual: Any, out: Tensor, own: _BlockKernels,
-    tf32: bool,
-) -> _Plan:  # fmt: skip
-    plan = _Plan(own.module, a.device)
-    if out.numel():
-        product = _describe(a, b, _layer_ending(plan, out, bias, residual))
-        if own.float32:
-            own.float32(product, tf32)
-        _launch_product(product, _choose(product), own.product)
-    return plan
-
-
-def _plan_stack(
-    input: Tensor, first: Tensor, second: Any, third: Any, low: Any, thin: Any,
-    bias: Any, residual: Any, out: Tensor, own: _BlockKernels, stacked: str, tf32: bool,
-) -> _Plan:  # fmt: skip
-    plan = _Plan(own.module, input.device)
-    if out.numel():
-        ending, weights = (
-            _layer_ending(plan, out, bias, residual),
-            (first, second, third),
-        )
-        product = _describe_stack(ending, input, weights, low, thin, stacked, tf32)
-        _launch_product(product, _choose(product), own.stack)
-    return plan
-
-
-def _stack_operands(
-    input: Tensor, weights: Sequence[Tensor], low: Any, thin: Any
-) -> dict:
-    first, second, third, *_ = *map(_with_contiguous_rows, weights), None, None
-    found = {"input": _with_contiguous_rows(input), "first_weight": first}
-    return found | {
-        "second_weight": second,
-        "third_weight": third,
-        "low": low,
-        "thin": thin,
-    }
-
-
 class _Stages:
-    """Each stage makes its results and, if `is_live`, launches what fills them."""
+    """Each stage makes its results and, given a recipe, plans what fills them."""
 
-    def __init__(self, own: _BlockKernels, is_live: bool) -> None:
-        self.own, self.is_live = own, is_live
+    def __init__(
+        self, own: _BlockKernels, recipe: _Recipe | None = None, tf32: bool = False
+    ) -> None:
+        self.own, self.recipe, self.tf32 = own, recipe, tf32
 
-    def launch(
-        self, make_plan: Callable, tensors: dict, *options: Any, **numbers: float
-    ) -> dict:
-        if not self.is_live:
-            return {}
-        return _run_plan(make_plan, tensors, (self.own, *options), numbers)
+    def empty(
+        self, like: Tensor, *shape: int, dtype: Any = None, strides: Any = None
+    ) -> Tensor:
+        dtype = dtype or like.dtype
+        if self.recipe:
+            return self.recipe.allocate(shape, strides, dtype)
+        if strides:
+            return like.new_empty_strided(shape, strides, dtype=dtype)
+        return like.new_empty(shape, dtype=dtype)
 
-    @property
-    def tf32(self) -> bool:
-        return self.own.float32 is not None and _machine.allows_tf32()
+    def in_torch(self, function: Callable, out: Tensor, *others: Tensor) -> Tensor:
+        if self.recipe:
+            self.recipe.call(function, (out, *others))
+        return out
 
-    def summed(self, values: dict, name: str, like: Tensor) -> Tensor:
-        """A vector's gradient, from the row of sums that each program has left."""
-        return values[name].sum(0) if self.is_live else torch.empty_like(like).float()
+    def zeros(self, like: Tensor, *shape: int, dtype: Any = None) -> Tensor:
+        return self.in_torch(Tensor.zero_, self.empty(like, *shape, dtype=dtype))
+
+    def copy(self, x: Tensor, dtype: Any = None) -> Tensor:
+        return self.in_torch(Tensor.copy_, self.empty(x, *x.shape, dtype=dtype), x)
+
+    def rows(self, x: Any) -> Any:
+        """x as a matrix, which may take a copy."""
+        if x is None:
+            return None
+        if self.recipe and _rows(x).untyped_storage() is not x.untyped_storage():
+            x = self.copy(x)
+        return _rows(x)
+
+    def contiguous_rows(self, x: Any) -> Any:
+        return x if x is None or x.stride(1) == 1 else self.copy(x)
+
+    def plan_with(self, **tensors: Any) -> _Plan | None:
+        """The plan, if there is one, in which these tensors now have these names."""
+        if self.recipe is None:
+            return None
+        self.recipe.rename(tensors, is_pointer=True)
+        return self.recipe.plan
+
+    def launch(self, kernel: Any, programs: int, options: dict, **named: Any) -> None:
+        tensors = {name: x for name, x in named.items() if isinstance(x, Tensor)}
+        if plan := self.plan_with(**tensors):
+            plan.launch(kernel, programs, options, **named)
+
+    def sum_rows(self, sums: Tensor | None, out: Tensor | None) -> None:
+        if sums is not None and out is not None:
+            named = {"x": sums, "out": out[None], "ROWS": 256, "COLS": 16}
+            self.launch(_column_sums_kernel, triton.cdiv(len(out), 16), {}, **named)
+
+    def room_for_sums(self, programs: int, vector: Tensor | None) -> Tensor | None:
+        """Each program leaves its part of a vector's gradient in a row of this."""
+        if vector is None:
+            return None
+        return self.empty(vector, programs, len(vector), dtype=torch.float32)
+
+    def like(self, x: Any, is_needed: bool) -> Tensor | None:
+        return self.empty(x, *x.shape) if is_needed else None
 
     def norm(self, x: Tensor, norm: _Norm, out: Tensor, residual: Any = None) -> Tensor:
-        tensors = {"x": x, "weight": norm.weight, "bias": norm.bias}
-        tensors |= {"residual": residual, "out": out}
-        numbers = {"eps": norm.eps, "offset": norm.offset}
-        self.launch(_plan_norm, tensors, norm.centered, **numbers)
+        if self.recipe:
+            options, blocks, named = _norm_arguments(x, norm)
+            named |= {"residual": residual, "out": out}
+            self.launch(_norm_kernel, blocks, options, **named)
         return out
 
     def norm_gradients(
-        self, grad: Tensor, x: Tensor, norm: _Norm, needs: Sequence[bool],
+        self, grad: Tensor, x: Tensor, norm: _Norm, d_x: Tensor, needs: Sequence[bool],
         skipped: Any = None, normed: Any = None,
     ) -> tuple:  # fmt: skip
-        """Those of x, the weight and the bias. `normed` gets the norm's result."""
-        d_x = x.new_empty(x.shape)
-        tensors = {"x": x, "weight": norm.weight, "bias": norm.bias, "grad": grad}
-        tensors |= {"skipped": skipped, "d_x": d_x, "normed": normed}
-        numbers = {"eps": norm.eps, "offset": norm.offset}
-        found = self.launch(
-            _plan_norm_gradient, tensors, norm.centered, *needs, **numbers
-        )
-        summed = functools.partial(self.summed, found, like=norm.weight)
-        d_weight = summed("d_weight") if needs[0] else None
-        return d_x, d_weight, summed("d_bias") if needs[1] else None
+        """Fills d_x, and `normed` with the norm's result. Gives the vectors' gradients."""
+        d_weight, d_bias = map(self.like, norm[:2], needs)
+        if self.recipe:
+            options, blocks, named = _norm_arguments(x, norm)
+            programs = min(blocks, self.recipe.plan.gpu.sms * 16 // options["num_warps"])
+            named["d_weight"] = self.room_for_sums(programs, d_weight)
+            named["d_bias"] = self.room_for_sums(programs, d_bias)
+            named |= {"grad": grad, "skipped": skipped, "d_x": d_x, "normed": normed}
+            self.launch(_norm_gradient_kernel, programs, options, **named)
+            self.sum_rows(named["d_weight"], d_weight)
+            self.sum_rows(named["d_bias"], d_bias)
+        return d_weight, d_bias
 
     def matmul(
         self, a: Tensor, b: Tensor, out: Any = None, bias: Any = None,
         residual: Any = None,
     ) -> Tensor:  # fmt: skip
         if out is None:
-            out = a.new_empty(a.shape[0], b.shape[1])
-        tensors = {"a": a, "b": b, "bias": bias, "residual": residual, "out": out}
-        self.launch(_plan_matmul, tensors, self.tf32)
+            out = self.empty(a, a.shape[0], b.shape[1])
+        plan = self.plan_with(a=a, b=b, bias=bias, residual=residual, out=out)
+        if plan and out.numel():
+            product = _describe(a, b, _layer_ending(plan, out, bias, residual))
+            if self.own.float32:
+                self.own.float32(product, self.tf32)
+            _launch_product(product, _choose(product), self.own.product)
         return out
+
+    def stack_operands(
+        self, input: Tensor, weights: Sequence[Tensor], low: Any, thin: Any
+    ) -> dict:
+        """By the names that _describe_stack gives them."""
+        first, second, third, *_ = *map(self.contiguous_rows, weights), None, None
+        found = {"input": self.contiguous_rows(input), "low": low, "thin": thin}
+        found |= {"first_weight": first, "second_weight": second, "third_weight": third}
+        return found
 
     def stack(
         self, stacked: str, input: Tensor, weights: Sequence[Tensor], low: Any,
@@ -202,7 +192,10 @@ class _Stages:
         if len(weights) == 1 and low is None:
             b = weights[0] if stacked == "k" else weights[0].T
             return self.matmul(input, b, out, bias, residual)
-        tensors = _stack_operands(input, weights, low, thin)
-        tensors |= {"bias": bias, "residual": residual, "out": out}
-        self.launch(_plan_stack, tensors, stacked, self.tf32)
+        operands = self.stack_operands(input, weights, low, thin)
+        plan = self.plan_with(**operands, bias=bias, residual=residual, out=out)
+        if plan and out.numel():
+            ending = _layer_ending(plan, out, bias, residual)
+            product = _describe_stack(ending, operands, stacked, self.tf32)
+            _launch_product(product, _choose(product), self.own.stack)
         return out

@@ -6,7 +6,7 @@ A program takes whole rows. The gain is weight + offset, since Gemma stores it l
 import triton
 import triton.language as tl
 
-from kgen.runtime.kernels.matrices import _read, _store
+from kgen.runtime.kernels.matrices import _load, _read, _store
 
 
 @triton.jit
@@ -62,8 +62,10 @@ def _norm_gradient_kernel(
     weight_sums = tl.zeros((ROWS, COLS), tl.float32)
     bias_sums = tl.zeros((ROWS, COLS), tl.float32)
     for m in tl.range(program * ROWS, x[1], tl.num_programs(0) * ROWS):
-        unit, factor = _unit_rows(x, m, eps, ROWS, COLS, CENTERED)
         block = _read(grad, m, 0, ROWS, COLS, "full")
+        if skipped is not None:  # It is on its way while the sums are taken.
+            other = _load(skipped, m, 0, ROWS, COLS)
+        unit, factor = _unit_rows(x, m, eps, ROWS, COLS, CENTERED)
         weight_sums += block * unit
         bias_sums += block
         block *= gain
@@ -72,7 +74,7 @@ def _norm_gradient_kernel(
             block = _less_its_mean(block, width)
         block *= factor
         if skipped is not None:
-            block += _read(skipped, m, 0, ROWS, COLS, "full")
+            block += other
         _store(d_x, m, 0, block)
         if normed is not None:
             _store(normed, m, 0, _with_gain(unit, gain, bias))
@@ -80,3 +82,12 @@ def _norm_gradient_kernel(
         _store(d_weight, program, 0, tl.sum(weight_sums, 0, keep_dims=True))
     if d_bias is not None:
         _store(d_bias, program, 0, tl.sum(bias_sums, 0, keep_dims=True))
+
+
+@triton.jit
+def _column_sums_kernel(x, out, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """Adds up the rows of sums that a kernel's programs have left."""
+    n, sums = tl.program_id(0) * COLS, tl.zeros((ROWS, COLS), tl.float32)
+    for m in range(0, x[1], ROWS):
+        sums += _load(x, m, n, ROWS, COLS)
+    _store(out, 0, n, tl.sum(sums, 0, keep_dims=True))

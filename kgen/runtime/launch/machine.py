@@ -77,7 +77,9 @@ class _Machine:
         """What makes an empty tensor of some shape, strides and dtype."""
         if device.type == "cuda":
             return _empty_on_gpu
-        return lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device=device)
+        return lambda shape, strides, dtype: torch.empty_strided(
+            shape, strides, dtype=dtype, device=device
+        )
 
     def launch(self, launch: Any, args: list, device: int | None) -> None:
         compiled, knobs = launch.compiled, triton.knobs.runtime

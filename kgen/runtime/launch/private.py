@@ -41,5 +41,7 @@ _current_stream = _private(
 )
 _empty_on_gpu = _private(
     "_C._dynamo.guards._empty_strided_cuda",
-    lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device="cuda"),
+    lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device="cuda"
+    ),
 )

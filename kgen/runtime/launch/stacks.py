@@ -41,16 +41,17 @@ class _PairByTma(_ByTma):
 
 
 def _describe_stack(
-    ending: _Ending, input: Tensor, weights: Sequence[Any], low: Any, thin: Any,
-    stacked: str, tf32: bool, may_use_tma: bool = True,
+    ending: _Ending, operands: dict[str, Any], stacked: str, tf32: bool,
+    may_use_tma: bool = True,
 ) -> _Product:  # fmt: skip
     """input @ stack.T + low @ thin.T or, if stacked along "k", with no transposes."""
-    given = [weight for weight in weights if weight is not None]
+    given = [operands[name] for name in _WEIGHT_NAMES if operands[name] is not None]
+    input, low = operands["input"], operands["low"]
     starts, n, k = _starts(given), ending.shape[1], input.shape[1]
     stack = torch.empty(n, k, dtype=input.dtype, device="meta").T
     product = _describe(input, stack.contiguous() if stacked == "k" else stack, ending)
 
-    matrices = [x for x in (input, *given, low, thin) if x is not None]
+    matrices = [x for x in operands.values() if x is not None]
     by_tma = may_use_tma and input.itemsize == 2 and all(map(_tma_can_load, matrices))
     is_aligned = all(_tma_can_load(x) and x.stride(0) % 16 == 0 for x in matrices)
     problem = product.problem._replace(copies=(not by_tma,) * 2, aligned=is_aligned)
@@ -84,8 +85,6 @@ def _describe_stack(
             return _ByTma(name, shape, (starts[1] * x.stride(0), *x.stride()), block)
         return _PairByTma(name, shape, (0, *x.stride()), block)
 
-    operands = dict(zip(_WEIGHT_NAMES, weights, strict=True))
-    operands |= {"input": input, "low": low, "thin": thin}
     product.for_tile = lambda tile: {
         name: read(name, x, tile) for name, x in operands.items()
     }

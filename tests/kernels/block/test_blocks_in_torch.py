@@ -1,7 +1,5 @@
 """mlp and qkv under torch's compilers, autocast and FLOP counter, and what they refuse."""
 
-from functools import partial
-
 import pytest
 import torch
 from blocks import (
@@ -51,7 +49,10 @@ def test_a_compiled_call_is_one_graph_with_the_same_bits(command, dynamic):
 @each_op
 def test_a_checkpointed_call_has_the_same_bits(command):
     function = load_function(command)
-    again = partial(checkpoint, function, use_reentrant=False)
+
+    def again(input, **others):  # It keeps the random state of its positional tensors' device.
+        return checkpoint(function, input, use_reentrant=False, **others)
+
     assert_same_step(function, again, OPS[command][0]() | {"dropout": 0.25})
 
 

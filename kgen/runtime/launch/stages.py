@@ -1,0 +1,94 @@
+"""One plan for an op of many stages
+
+Such an op's code runs once for each layout, on tensors with no memory. Its allocations,
+launches and calls of torch become the steps of one plan, which later calls just run.
+For torch.compile the same code runs with no plan, and only makes its results.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kgen.runtime.launch.arguments import _Sizes
+from kgen.runtime.launch.machine import _machine
+from kgen.runtime.launch.plan import _Plan
+from kgen.runtime.launch.ranges import _stand_in
+from kgen.runtime.launch.steps import _Allocate, _Step
+
+
+class _Rename(_Step):
+    """Gives values the names by which the next kernel, or the caller, asks for them."""
+
+    def __init__(self, pairs: tuple[tuple[str, Any], ...]) -> None:
+        self.facts = pairs
+
+    def run(self, values: dict, sizes: _Sizes) -> None:
+        for new, old in self.facts:
+            values[new] = values[old]
+
+
+class _View(_Step):
+    """Adds a view of one of the call's tensors, which starts `offset` values later."""
+
+    def __init__(self, name: Any, source: Any, view: Tensor, offset: int) -> None:
+        self.facts = name, source, view.dim()
+        self.sizes = (*view.shape, *view.stride(), offset)
+
+    def run(self, values: dict, sizes: _Sizes) -> None:
+        name, source, rank = self.facts
+        x = values[source]
+        offset = x.storage_offset() + sizes[-1]
+        values[name] = x.as_strided(sizes[:rank], sizes[rank:-1], offset)
+
+
+class _InTorch(_Step):
+    """Calls a function that writes into the first of its tensors."""
+
+    def __init__(self, function: Callable, names: tuple) -> None:
+        self.function, self.names = self.facts = function, names
+
+    def run(self, values: dict, sizes: _Sizes) -> None:
+        self.function(*[values[name] for name in self.names])
+
+
+class _Recipe:
+    """Knows which of a call's values each of the code's tensors lies in."""
+
+    def __init__(self, plan: _Plan) -> None:
+        self.plan = plan
+        self.known: dict[Any, tuple[Any, Tensor]] = {}  # By storage: a name, a tensor.
+
+    def given(self, name: Any, x: Tensor | None) -> Tensor | None:
+        """Each stand-in has a storage of its own, even if two tensors share one."""
+        if (x := _stand_in(x, 1, 1)) is not None:
+            self.known[x.untyped_storage()] = name, x
+        return x
+
+    def allocate(self, shape: Sequence[int], strides: Any, dtype: Any) -> Tensor:
+        x = torch.empty(shape, dtype=dtype, device="meta")
+        x = x if strides is None else x.as_strided(shape, strides)
+        name, make = f"made {len(self.known)}", _machine.allocator(self.plan.device)
+        self.known[x.untyped_storage()] = name, x
+        self.plan.steps.append(_Allocate(name, x, make))
+        return x
+
+    def name(self, x: Tensor, is_pointer: bool = False) -> Any:
+        """A kernel gets its sizes from the plan, and so needs only the right pointer."""
+        name, whole = self.known[x.untyped_storage()]
+        offset = int(x.storage_offset() - whole.storage_offset())
+        if x is whole or (is_pointer and not offset):
+            return name
+        view = f"view {len(self.plan.steps)}"
+        self.plan.steps.append(_View(view, name, x, offset))
+        return view
+
+    def rename(self, tensors: dict[str, Any], is_pointer: bool) -> None:
+        given = [(new, x) for new, x in tensors.items() if x is not None]
+        pairs = tuple((new, self.name(x, is_pointer)) for new, x in given)
+        self.plan.steps.append(_Rename(pairs))
+
+    def call(self, function: Callable, tensors: Sequence[Tensor]) -> None:
+        names = tuple(map(self.name, tensors))
+        self.plan.steps.append(_InTorch(function, names))
