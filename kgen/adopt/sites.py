@@ -6,14 +6,22 @@ from typing import Any
 
 import torch
 
+from kgen.adopt import blocks
 from kgen.cases.case import NO_BIAS, Case
 from kgen.runtime.swap.api import _find, _Found, _width
+from kgen.runtime.swap.blocks.gathering import _gather_mlp
 from kgen.runtime.swap.layers import _is_linear, _weight
 from kgen.runtime.swap.quantising import _find_quantisable, _Quantising
+from kgen.runtime.swap.report import _outside_blocks
+from kgen.runtime.swap.sites.block import _Block
 from kgen.runtime.swap.sites.experts import _Experts
 from kgen.runtime.swap.sites.lora import _Lora
 from kgen.runtime.swap.sites.mlp import _Mlp
+from kgen.runtime.swap.sites.norm import _SpelledOutNorm
+from kgen.runtime.swap.sites.rope import _Rope
+from kgen.runtime.swap.sites.whole_mlp import _WholeMlp
 from kgen.runtime.swap.tracing import _Fusion
+from kgen.spec.adoption import SITES
 from kgen.spec.weights import Weights
 
 # transformers has no one name for the number of experts that a token chooses.
@@ -54,12 +62,16 @@ def find(model: Any, dtype: str, weights: Weights | None, lora: bool) -> Finding
     for name in quantised:
         model.set_submodule(name, _Quantised())
 
-    for found in _find(model, itemsize=4 if dtype == "fp32" else 2):
+    for found in _find(model, 4 if dtype == "fp32" else 2, kernels=SITES):
         if found.site:
             findings.sites[found.name] = found.site.kind
-            min_rows = found.site.rows_needed(found.module, width)
-            findings.add(found.site.kind, list(_shapes(model, found)), min_rows)
             findings.skipped.pop(found.name, None)
+            is_needed = found.name in _outside_blocks(findings.sites)
+            min_rows = found.site.rows_needed(found.module, width)
+            for kind, shape in _shapes(model, found):
+                findings.add(kind, [shape] if shape and is_needed else [], min_rows)
+                if lora and f"{kind}_lora" in SITES:
+                    findings.add(f"{kind}_lora", [shape] if shape and is_needed else [], 0)
         elif found.is_loss:
             findings.skipped[found.name] = f"no fused loss: {found.reason}"
         else:
@@ -90,16 +102,27 @@ def _shape(layer: Any, layout: str | None = None, halved: bool = False) -> Case:
     return Case(1, n // 2 if halved else n, k, layout=layout, bias=bias)
 
 
-def _shapes(model: Any, found: _Found) -> Iterator[Case]:
-    module = found.module
-    if isinstance(found.site, _Experts):
+def _shapes(model: Any, found: _Found) -> Iterator[tuple[str, Case | None]]:
+    """Each call that the site makes, after the kind of its module."""
+    module, site = found.module, found.site
+    assert site is not None
+    if isinstance(site, _Block):
+        yield from blocks.calls_of(module, site)
+    elif isinstance(site, _WholeMlp):
+        yield site.kind, blocks.mlp_case(_gather_mlp(module, site.layers[module.training]))
+    elif isinstance(site, _Rope):
+        yield site.kind, blocks.rope_case(module, site)
+    elif isinstance(site, _SpelledOutNorm):
+        yield site.kind, None
+    elif isinstance(site, _Experts):
         groups, hidden, inner = module.down_proj.shape
         tops = [getattr(module.config, name, None) for name in _TOP_NAMES]
         top = next((x for x in tops if isinstance(x, int)), 1)
-        yield Case(1, inner, hidden, batch=groups, top=top, layout="NT")
-    elif isinstance(found.site, _Mlp):
-        for step in found.site.in_evaluation.steps:
+        yield site.kind, Case(1, inner, hidden, batch=groups, top=top, layout="NT")
+    elif isinstance(site, _Mlp):
+        for step in site.in_evaluation.steps:
             if isinstance(step, _Fusion):
-                yield _shape(module.get_submodule(step.layers[0]), halved=bool(step.halves))
+                layer = module.get_submodule(step.layers[0])
+                yield site.kind, _shape(layer, halved=bool(step.halves))
     else:
-        yield _shape(model.get_submodule(found.name))
+        yield site.kind, _shape(model.get_submodule(found.name))

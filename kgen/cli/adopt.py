@@ -84,21 +84,27 @@ def _parse_tokens(text: str) -> range:
 
 
 def _show_findings(model: str, findings: "Findings", adoption: Adoption) -> None:
-    from kgen.runtime.swap.report import _grouped
+    from kgen.runtime.swap.report import _grouped, _outside_blocks
 
     if findings.sites:
         click.echo(f"{model} has these sites, for products in {adoption.dtype}:")
     else:
         click.echo(f"{model} has nothing to swap.")
-    names = _grouped(findings.sites)
+    names = _grouped(_outside_blocks(findings.sites))
     for kind in adoption.sites:
-        if kind.startswith("lora"):
-            where = "peft's layers, if you add adapters before the swap"
+        if "lora" in kind:
+            continue
+        if kind in names:
+            where = names[kind]
+        elif kind == "unaligned":
+            where = "the head, outside the loss"
         else:
-            where = names.get(kind, "the head, outside the loss")
+            where = "in the blocks"
         min_rows = findings.min_rows[kind]
         limit = f", from {min_rows} tokens in a call" if min_rows else ""
         click.echo(f"  {kind}: {where}{limit}")
+    if adapted := [kind for kind in adoption.sites if "lora" in kind]:
+        click.echo(f"  {', '.join(adapted)}: if you add peft's adapters")
     for reason, skipped in _grouped(findings.skipped).items():
         click.echo(f"  skipped {skipped}: {reason}")
     if adoption.weights:

@@ -42,4 +42,5 @@ def family_facts(spec: Spec) -> dict[str, object]:
         "functions": functions,
         "usual": [name for name in _tensors(spec) if name in _OF_A_LLAMA or "lora" in name],
         "switches": [name for name in _SWITCHES if interface.takes(spec, name)],
+        "rope": spec.rope.function if spec.op.name == "qkv" else "",
     }

@@ -12,7 +12,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-_COLUMNS = ("m", "n", "k", "batch", "layout", "op", "dtype", "bias", "suite", "top")
+_COLUMNS = (
+    "m", "n", "k", "batch", "layout", "op", "dtype", "bias", "suite", "top", "given",
+)  # fmt: skip
 _COLUMN_ALIASES = {"b": "batch", "groups": "batch"}
 _DELIMITERS = ",;\t|"
 _MAX_SIZE = 2**31 - 1
@@ -46,6 +48,7 @@ class _TableRow:
     bias: str | None = None
     op: str | None = None
     suite: str | None = None
+    given: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +141,7 @@ def _parse_row(header: list[str], cells: list[str]) -> _TableRow:
         bias=word("bias"),
         op=filled.get("op"),
         suite=filled.get("suite"),
+        given=filled.get("given"),
     )
 
 

@@ -1,7 +1,7 @@
 """What `kgen adopt` found in a model: all that is needed to write its swap.py again."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.errors import UsageError
 from kgen.spec.flags import parse_command
@@ -10,7 +10,7 @@ from kgen.spec.weights import WEIGHTS
 
 ADOPT_COMMAND = "kgen adopt"
 
-# Each kind of site, by its name in _kgen_swap.py, and the module that serves it.
+# Each kind of site, by its name in _kgen_swap.py, and the module that serves it, if it needs one.
 SITES = {
     "loss": "linear_cross_entropy",
     "scaled_loss": "linear_cross_entropy --name scaled_loss --epilogue 'scale * x' "
@@ -28,6 +28,8 @@ SITES = {
     "block_lora": "qkv --lora",
     **{f"mlp_{name}": f"mlp --activation {name}" for name in ACTIVATIONS},
     **{f"mlp_{name}_lora": f"mlp --activation {name} --lora" for name in ACTIVATIONS},
+    "rope": "qkv",
+    "norm": "",
 }
 _COMMAND = re.compile(
     rf"{ADOPT_COMMAND} --dtype (?P<dtype>\w+) --sites (?P<sites>[\w,]+) --cases (?P<cases>\w+)"
@@ -56,6 +58,13 @@ class Adoption:
             raise UsageError(f"--sites may hold only one of {', '.join(WEIGHTS)}.")
         return cls(found["dtype"], tuple(site for site in SITES if site in sites), found["cases"])
 
+    def after(self, earlier: "Adoption") -> "Adoption":
+        """Keeps the earlier kinds for MLPs that are now fused whole. Other models may need them."""
+        activations = [site.removeprefix("mlp_") for site in self.sites if site.startswith("mlp_")]
+        parts = {f"{kind}_{name}" for kind in ("gated", "linear") for name in activations}
+        sites = {*self.sites, *parts.intersection(earlier.sites)}
+        return replace(self, sites=tuple(site for site in SITES if site in sites))
+
     @property
     def command(self) -> str:
         sites = ",".join(self.sites) or _NO_SITES
@@ -63,7 +72,7 @@ class Adoption:
 
     @property
     def modules(self) -> dict[str, Spec]:
-        return {site: module_for(site, self.dtype) for site in self.sites}
+        return {site: module_for(site, self.dtype) for site in self.sites if SITES[site]}
 
     @property
     def dtypes(self) -> tuple[str, ...]:

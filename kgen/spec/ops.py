@@ -113,6 +113,16 @@ PROJECTION = Op(
     + _NORM_OPTIONS,
     layers=(("", "HK"),),
 )
+# Its third.
+ROPE = Op(
+    "rope",
+    "qkv",
+    "q and k, rotated",
+    _tensors(q="B heads S head_dim", k="B kv_heads S head_dim", cos="B S R", sin="B S R"),
+    "B heads S head_dim",
+    own_kind="block",
+    options=(Option("interleaved", "bool", "False"),),
+)
 
 OPS = {
     op.name: op

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.epilogue import Epilogue, derive_epilogue
-from kgen.spec.ops import OPS, PROJECTION, Op
+from kgen.spec.ops import OPS, PROJECTION, ROPE, Op
 from kgen.spec.tuning import Entry
 from kgen.spec.weights import Weights
 
@@ -65,6 +65,11 @@ class Spec:
     def projection(self) -> "Spec":
         """Of a module of qkv: its second function."""
         return replace(self, op=PROJECTION, custom_name=f"{self.function}_projection")
+
+    @property
+    def rope(self) -> "Spec":
+        """And its third."""
+        return replace(self, op=ROPE, lora=False, custom_name=f"{self.function}_rope")
 
     @property
     def dtypes(self) -> tuple[str, ...]:

@@ -91,17 +91,25 @@ def projection_by_torch(**given):
     return _last(given["input"], given, "", 0)
 
 
+def _rotated(y, given):
+    cos, sin = given["cos"][:, :, None], given["sin"][:, :, None]
+    places = torch.arange(width := cos.shape[-1], device=y.device)
+    partners = places ^ 1 if given.get("interleaved") else (places + width // 2) % width
+    turned = y[..., partners] * (places - partners).sign()
+    return torch.cat([(y[..., :width] * cos + turned * sin).to(y.dtype), y[..., width:]], -1)
+
+
+def rope_by_torch(**given):
+    return tuple(_rotated(given[name].transpose(1, 2), given).transpose(1, 2) for name in "qk")
+
+
 def qkv_by_torch(**given):
     x, heads = _norm(given["input"], given, "norm"), []
     for number, name in enumerate("qkv"):
         y = _layer(x, given, f"{name}_", number).unflatten(2, (-1, given["head_dim"]))
         y = _norm(y, given, f"{name}_norm", centered=False)
         if name != "v" and "cos" in given:
-            cos, sin = given["cos"][:, :, None], given["sin"][:, :, None]
-            places = torch.arange(width := cos.shape[-1], device=x.device)
-            partners = places ^ 1 if given.get("interleaved") else (places + width // 2) % width
-            turned = y[..., partners] * (places - partners).sign()
-            y = torch.cat([(y[..., :width] * cos + turned * sin).to(y.dtype), y[..., width:]], -1)
+            y = _rotated(y, given)
         heads.append(y.transpose(1, 2))
     return (*heads, given["input"]) if given.get("return_input") else tuple(heads)
 

@@ -15,7 +15,8 @@ _STACK_LOOP = Loop("_multiply_stack", ("input", *_WEIGHTS, "low", "thin", "rank"
 class Attention(NamedTuple):
     product: Product
     stack: Product
-    projection: Public  # The second public function.
+    projection: Public  # The second public function,
+    rope: Public  # and the third.
 
 
 class Mlp(NamedTuple):
@@ -26,7 +27,7 @@ class Mlp(NamedTuple):
 
 
 def describe_qkv(spec: Spec) -> Attention:
-    return Attention(*_layers(spec), Public(spec.projection))
+    return Attention(*_layers(spec), Public(spec.projection), Public(spec.rope))
 
 
 def _layers(spec: Spec) -> tuple[Product, Product]:

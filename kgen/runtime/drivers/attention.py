@@ -22,6 +22,7 @@ from kgen.runtime.drivers.linears import _LinearGradients, _Linears
 from kgen.runtime.kernels.heads import _heads_gradient_kernel, _heads_kernel
 from kgen.runtime.launch.arguments import _Argument
 from kgen.runtime.planner.problems import _rounded
+from kgen.runtime.torch_ops.checks import _FLOATS, _expect, _expect_shape
 from kgen.runtime.torch_ops.gradients import _may_train, _needs_gradient
 
 _HeadConstants = collections.namedtuple(
@@ -32,7 +33,17 @@ _HeadConstants = collections.namedtuple(
 def _head_constants(size: int, cos: Any, interleaved: bool) -> Any:
     rotated = size // 2 * 2 if cos is None else cos.shape[2]
     widths = [triton.next_power_of_2(max(x, 1)) for x in (rotated // 2, size - rotated)]
-    return _HeadConstants._make(map(tl.constexpr, (size, rotated, interleaved, *widths)))
+    return _HeadConstants._make(
+        map(tl.constexpr, (size, rotated, interleaved, *widths))
+    )
+
+
+def _table_views(cos: Any, sin: Any, batch: int) -> dict[str, Any]:
+    """As tensors of (B, S, heads, size) with one head."""
+    if cos is None:
+        return {"cos": None, "sin": None}
+    tables = {"cos": cos, "sin": sin}
+    return {name: x.expand(batch, -1, -1)[:, :, None] for name, x in tables.items()}
 
 
 def _head_arguments(
@@ -45,8 +56,7 @@ def _head_arguments(
     named["HEAD"] = _head_constants(size, cos, interleaved)
     for name, x in {"q": q, "k": k, "v": v}.items():
         named[name] = x.transpose(1, 2)
-    for name, x in {"cos": cos, "sin": sin}.items():
-        named[name] = None if x is None else x.expand(batch, -1, -1)[:, :, None]
+    named |= _table_views(cos, sin, batch)
     for name, x in {"q_weight": q_weight, "k_weight": k_weight}.items():
         named[name] = None if x is None else x[None]
     named |= {"eps": _Argument("eps"), "offset": _Argument("offset")}
@@ -72,7 +82,7 @@ class _QkvOp(_Half):
         call.add_layer("q_", call.weight.shape, call.weight, *q[1:])
         call.add_layer("k_", kv_shape, *k)
         call.add_layer("v_", kv_shape, *v)
-        _check_heads(call, input, head_dim, (q[0], k[0]), *tables)
+        _check_heads(module.function, input, head_dim, (q[0], k[0]), *tables)
         cast = call.input(input, norm[0])
         tensors = (
             cast, *call.norm("norm", norm, input.shape[2]),
@@ -83,7 +93,7 @@ class _QkvOp(_Half):
         keep = module.has_backward and _may_train(*tensors)
         # Only a direct call can return its input, and so add up its two gradients.
         passes = cast is input and _needs_gradient(input) and self.op.is_direct(tensors)
-        options = *norm_options, keep, passes, head_dim, bool(interleaved)
+        options = *norm_options, keep, passes, head_dim, bool(interleaved), True
         results = self.op(tensors, call.scalings, *options)
         return results[:4] if passes else (*results[:3], input)
 
@@ -143,9 +153,9 @@ class _QkvOp(_Half):
 
 
 def _check_heads(
-    call: _Arguments, input: Tensor, size: Any, weights: tuple, cos: Any, sin: Any
+    function: str, input: Tensor, size: Any, weights: tuple, cos: Any, sin: Any
 ) -> None:
-    function, heights = call.function, [weight.shape[0] for weight in weights]
+    heights = [weight.shape[0] for weight in weights]
     if input.dim() != 3:
         raise RuntimeError(
             f"{function}: input must be (B, S, H), got {tuple(input.shape)}"
@@ -153,8 +163,14 @@ def _check_heads(
     if type(size) is not int or size < 2 or any(x % size or not x for x in heights):
         wanted = f"an int from 2 up that divides the heights of q and k, {heights}"
         raise RuntimeError(f"{function}: head_dim must be {wanted}, got {size!r}")
-    if cos is None and sin is None:
-        return
+    if cos is not None or sin is not None:
+        _check_tables(function, input, input.shape[1], size, cos, sin)
+
+
+def _check_tables(
+    function: str, first: Tensor, length: int, size: int, cos: Any, sin: Any
+) -> None:
+    """`first` gives the batch and the device."""
     if cos is None or sin is None or cos.dim() != 3:
         raise RuntimeError(
             f"{function}: cos and sin must both be given, as (B or 1, S, R)"
@@ -163,9 +179,10 @@ def _check_heads(
     if rotated % 2 or not 0 < rotated <= size:
         wanted = f"an even width from 2 to head_dim, which is {size}"
         raise RuntimeError(f"{function}: cos must have {wanted}, got {rotated}")
-    shape = 1 if cos.shape[0] == 1 else input.shape[0], input.shape[1], rotated
-    call.expect("cos", cos, shape)
-    call.expect("sin", sin, shape)
+    shape = 1 if cos.shape[0] == 1 else first.shape[0], length, rotated
+    for name, x in {"cos": cos, "sin": sin}.items():
+        _expect(f"{function}: {name}", x, _FLOATS, first.device)
+        _expect_shape(f"{function}: {name}", x, shape)
     if _needs_gradient(cos, sin):
         raise RuntimeError(f"{function}: cos and sin get no gradient. Detach them")
 
@@ -189,7 +206,8 @@ class _ProjectionOp(_Half):
             *call.norm("post_norm", post_norm, outputs), *call.layers,
         )  # fmt: skip
         keep = module.has_backward and _may_train(*tensors)
-        return self.op(tensors, call.scalings, *norm_options, keep, False, 0, False)[0]
+        options = *norm_options, keep, False, 0, False, True
+        return self.op(tensors, call.scalings, *options)[0]
 
     def forward(
         self, tensors: Sequence, linears: list, options: _BlockOptions

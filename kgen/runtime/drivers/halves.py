@@ -35,7 +35,7 @@ _RESULTS = tuple(f"result {i}" for i in range(16))  # Their names among a call's
 # In a call of an op these follow the tensors. The first three change no plan.
 _BLOCK_OPTIONS_SCHEMA = (
     "float[] scalings, float eps, float offset, bool centered, bool keep, "
-    "bool adds_input, int head_dim, bool interleaved"
+    "bool adds_input, int head_dim, bool interleaved, bool is_read"
 )
 
 
@@ -45,6 +45,7 @@ class _BlockOptions(NamedTuple):
     adds_input: bool  # Whether the input is the residual too.
     head_dim: int
     interleaved: bool
+    is_read: bool  # Whether anything will read the result.
     pair: tuple[bool, bool] = (False, True)  # As _pair_in_memory says.
 
     def norm(self, weight: Any, bias: Any) -> _Norm | None:
@@ -87,14 +88,20 @@ def _first_layers_gradients(
     return [d_input, *vectors, *layers.of_parameters(normed, low, layer_needs)]
 
 
+def _new_result(
+    layer: _Linears, x: Tensor, residual: Any, lead: Sequence[int]
+) -> Tensor:
+    dtype = (
+        x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    )
+    return layer.stages.empty(x, *lead, layer.width, dtype=dtype)
+
+
 def _last_layer(
     layer: _Linears, x: Tensor, norm: _Norm | None, residual: Any, lead: Sequence[int]
 ) -> tuple:
     """residual + norm(layer(x)), and for backward the norm's input and `low`."""
-    stages, dtype = layer.stages, x.dtype
-    if residual is not None:
-        dtype = torch.promote_types(dtype, residual.dtype)
-    out = stages.empty(x, *lead, layer.width, dtype=dtype)
+    stages, out = layer.stages, _new_result(layer, x, residual, lead)
     if norm is None:
         return out, None, layer.forward(x, stages.rows(out), stages.rows(residual))
     unnormed = stages.empty(x, x.shape[0], layer.width)

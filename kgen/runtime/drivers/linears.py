@@ -78,7 +78,8 @@ class _Linears:
         like, rank = self.weights[0], triton.cdiv(sum(self.ranks), 16) * 16
         downs = self.stages.empty(like, rank, like.shape[1])
         ups = self.stages.empty(like, self.width, rank)
-        tensors, numbers = {"downs": downs, "ups": ups}, dict[str, Any]()
+        tensors: dict[str, Any] = {"downs": downs, "ups": ups}
+        numbers: dict[str, Any] = {}
         for i, start in enumerate((*(starts or self.starts), 0, 0)[:3]):
             layer = self.layers[i] if i < len(self.layers) else None
             tensors[f"a_{i}"] = layer and layer.lora_a
@@ -193,7 +194,10 @@ def _reads_input(needs: Sequence[_Linear]) -> bool:
 
 
 def _each_layers_gradients(
-    tensors: Sequence, needs: Sequence[bool], scalings: Sequence[float], joined: Sequence
+    tensors: Sequence,
+    needs: Sequence[bool],
+    scalings: Sequence[float],
+    joined: Sequence,
 ) -> list[Any]:
     """Cuts up a group's gradients, in the order of its layers' tensors.
 

@@ -1,8 +1,10 @@
 """An MLP with its norms and its residual"""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kgen.runtime.drivers.block_checks import _Arguments
@@ -14,11 +16,14 @@ from kgen.runtime.drivers.halves import (
     _first_layers_gradients,
     _Half,
     _last_layer,
+    _layers_among,
+    _new_result,
     _normed_input,
     _NormOptions,
 )
 from kgen.runtime.drivers.linears import _LinearGradients, _reads_input
 from kgen.runtime.torch_ops.gradients import _may_train
+from kgen.runtime.torch_ops.recomputing import _ends_a_second_run
 
 
 class _MlpOp(_Half):
@@ -46,12 +51,31 @@ class _MlpOp(_Half):
             None if adds_input else residual, *call.layers,
         )  # fmt: skip
         keep = module.has_backward and _may_train(*tensors)
-        options = call.scalings, *norm_options, keep, adds_input, 0, False
-        return self.op(tensors, *options)[0]
+        is_read = not keep or post_norm[0] is not None or self.is_read(tensors)
+        options = *norm_options, keep, adds_input, 0, False, is_read
+        result = self.op(tensors, call.scalings, *options)[0]
+        if not is_read:
+            raise RuntimeError(f"{module.function}: a checkpoint's second run went on")
+        return result
 
     def run(self, *arguments: Any) -> tuple:
         gate, up = arguments[self.own_tensors], arguments[self.own_tensors + _LAYER]
         return super().run(*arguments, _pair_in_memory(gate, up))
+
+    def is_read(self, tensors: tuple) -> bool:
+        """Not if a checkpoint runs this again only for what it saves."""
+        if torch.compiler.is_compiling():
+            return True
+        is_last = _ends_a_second_run(functools.partial(self.count_saved, tensors))
+        return not (is_last and self.op.is_direct(tensors))
+
+    def count_saved(self, tensors: Sequence) -> int:
+        """Backward gets these tensors but the residual, each product and each `low`."""
+        gate, up, down = _layers_among(tensors[self.own_tensors :])
+        first_low = up.lora_a if gate.lora_a is None else gate.lora_a
+        kept = gate.weight, up.weight, first_low, down.lora_a
+        given = *tensors[: self.residual], *tensors[self.own_tensors :]
+        return sum(x is not None for x in (*given, *kept))
 
     def forward(
         self, tensors: Sequence, linears: list, options: _BlockOptions
@@ -60,8 +84,18 @@ class _MlpOp(_Half):
         norm, post_norm = options.norm(*tensors[1:3]), options.norm(*tensors[3:5])
         normed = _normed_input(first.stages, input, norm, first.weights[0])
         middle, gate, up, low = _activated(first, normed, options.keep, options.pair)
-        residual = input if options.adds_input else tensors[5]
-        out, *kept = _last_layer(down, middle, post_norm, residual, input.shape[:-1])
+        residual, lead = input if options.adds_input else tensors[5], input.shape[:-1]
+        if not options.is_read:
+            down_low = down.lows(middle, down.joined_adapters()[0])
+            return (
+                _new_result(down, middle, residual, lead),
+                gate,
+                up,
+                low,
+                None,
+                down_low,
+            )
+        out, *kept = _last_layer(down, middle, post_norm, residual, lead)
         return out, gate, up, low, *kept
 
     def backward(

@@ -148,11 +148,13 @@ class _Stages:
         self, grad: Tensor, x: Tensor, norm: _Norm, d_x: Tensor, needs: Sequence[bool],
         skipped: Any = None, normed: Any = None,
     ) -> tuple:  # fmt: skip
-        """Fills d_x, and `normed` with the norm's result. Gives the vectors' gradients."""
+        """Gives those of the vectors, and fills d_x. `normed` gets the result again."""
         d_weight, d_bias = map(self.like, norm[:2], needs)
         if self.recipe:
             options, blocks, named = _norm_arguments(x, norm)
-            programs = min(blocks, self.recipe.plan.gpu.sms * 16 // options["num_warps"])
+            programs = min(
+                blocks, self.recipe.plan.gpu.sms * 16 // options["num_warps"]
+            )
             named["d_weight"] = self.room_for_sums(programs, d_weight)
             named["d_bias"] = self.room_for_sums(programs, d_bias)
             named |= {"grad": grad, "skipped": skipped, "d_x": d_x, "normed": normed}

@@ -195,3 +195,21 @@ def _heads_gradient_kernel(
         )
     _store_head_sums(d_q_weight, q_sums, HEAD)
     _store_head_sums(d_k_weight, k_sums, HEAD)
+
+
+@triton.jit
+def _rotate_heads(x, out, cos, sin, token, length, ROWS, HEAD, BACK):
+    pieces = _load_pieces(_of_token(x, token, length), ROWS, HEAD)
+    pieces = _rotated(pieces, cos, sin, token, length, HEAD, BACK)
+    _store_pieces(_of_token(out, token, length), pieces, HEAD)
+
+
+@triton.jit(do_not_specialize=["tokens", "length"])
+def _rope_kernel(
+    q, k, q_out, k_out, cos, sin, tokens, length, Q: tl.constexpr, KV: tl.constexpr,
+    HEAD: tl.constexpr, BACK: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0)
+    if token < tokens:
+        _rotate_heads(q, q_out, cos, sin, token, length, Q, HEAD, BACK)
+        _rotate_heads(k, k_out, cos, sin, token, length, KV, HEAD, BACK)

@@ -45,3 +45,8 @@ _empty_on_gpu = _private(
         shape, strides, dtype=dtype, device="cuda"
     ),
 )
+
+# Without this, a checkpoint's second run only does more than it must.
+_saved_tensors_hooks = _private(
+    "_C._autograd._top_saved_tensors_default_hooks", lambda _: None
+)

@@ -75,7 +75,7 @@ class _Recipe:
         return x
 
     def name(self, x: Tensor, is_pointer: bool = False) -> Any:
-        """A kernel gets its sizes from the plan, and so needs only the right pointer."""
+        """A kernel gets its sizes from the plan, and so needs only the pointer."""
         name, whole = self.known[x.untyped_storage()]
         offset = int(x.storage_offset() - whole.storage_offset())
         if x is whole or (is_pointer and not offset):

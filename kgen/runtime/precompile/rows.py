@@ -25,7 +25,8 @@ def _table_requests(
 
     groups: dict[tuple, list[_TableRow]] = {}
     for row in fitting:
-        key = row.batch or 1, row.n, row.k, row.top, row.layout, row.dtype, row.bias
+        sizes = row.batch or 1, row.n, row.k, row.top
+        key = *sizes, row.layout, row.dtype, row.bias, row.given
         groups.setdefault(key, []).append(row)
     return [_request_of_rows(group, facts, flags) for group in groups.values()]
 

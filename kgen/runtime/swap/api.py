@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -26,12 +26,18 @@ from kgen.runtime.swap.sites.experts import _Experts
 from kgen.runtime.swap.sites.lora import _Lora
 from kgen.runtime.swap.sites.loss import _head_name, _Loss
 from kgen.runtime.swap.sites.mlp import _Mlp
+from kgen.runtime.swap.sites.norm import _SpelledOutNorm
 from kgen.runtime.swap.sites.quantised import _Quantised
+from kgen.runtime.swap.sites.rope import _Rope
 from kgen.runtime.swap.sites.site import _Owner, _Site
 from kgen.runtime.swap.sites.unaligned import _Unaligned
+from kgen.runtime.swap.sites.whole_mlp import _WholeMlp
 
 # The first of these that knows a module has it.
-_KINDS_OF_SITE = _Quantised, _Lora, _Unaligned, _Experts, _Mlp, _Loss
+_KINDS_OF_SITE = (
+    _Block, _Quantised, _Lora, _Unaligned, _Experts, _WholeMlp, _Mlp, _Rope,
+    _SpelledOutNorm, _Loss,
+)  # fmt: skip
 
 
 class _Found(NamedTuple):
@@ -57,9 +63,9 @@ def _site_of(module: Any, kind: type[_Site], itemsize: int) -> _Site | None:
     return site
 
 
-def _find(model: nn.Module, itemsize: int, blocks: bool = False) -> list[_Found]:
+def _find(model: nn.Module, itemsize: int, kernels: Collection[str]) -> list[_Found]:
     """Each module that may be a site, with the losses last. Changes nothing."""
-    kinds = (_Block, *_KINDS_OF_SITE) if blocks else _KINDS_OF_SITE
+    kinds = [kind for kind in _KINDS_OF_SITE if kind.is_served(kernels)]
     found = []
     for name, module in _outside_adapters(model):
         for kind in kinds:
@@ -197,7 +203,7 @@ def _swap_model(
         return where is None or where(name, model.get_submodule(name))
 
     def picked_sites() -> list[_Found]:
-        sites = _find(model, itemsize, blocks="block" in kernels)
+        sites = _find(model, itemsize, kernels)
         return [found for found in sites if is_picked(found.name)]
 
     sites = picked_sites()  # So that an error in `where` leaves every layer wide.

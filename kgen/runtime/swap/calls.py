@@ -19,7 +19,12 @@ _ADAPTED = "its layers have adapters, which are fused instead"
 _EXPORTED = "an exported model holds only torch's ops"
 _UNDONE = "the swap was undone"
 _NOT_YET = "its checkpoint was made before the swap"
-_EXPECTED = _FEW_ROWS, _NO_LABELS, _LOGITS_WANTED, _ADAPTED, _EXPORTED, _NOT_YET
+_LEFT_TO_COMPILE = "torch.compile fuses it"
+_MIXED_DTYPES = "its tensors differ in dtype"
+_EXPECTED = (
+    _FEW_ROWS, _NO_LABELS, _LOGITS_WANTED, _ADAPTED, _EXPORTED, _NOT_YET,
+    _LEFT_TO_COMPILE, _MIXED_DTYPES,
+)  # fmt: skip
 
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Kernels then take the CPU.
 _CASTABLE = torch.float32, torch.float16, torch.bfloat16
@@ -70,8 +75,10 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if is_cast else None
 
 
-def _obstacle(dtypes: tuple, x: Any, *weights: Tensor | None) -> str | None:
-    """Why no kernel of these dtypes can take these tensors."""
+def _obstacle(
+    dtypes: tuple, x: Any, *weights: Tensor | None, adapters: Sequence[Tensor] = ()
+) -> str | None:
+    """Why no kernel of these dtypes can take these tensors. It rounds `adapters`."""
     if not isinstance(x, Tensor):
         return "its input is no tensor"
     # In torch 2.11, is_exporting() is true under torch.compile too.
@@ -83,7 +90,7 @@ def _obstacle(dtypes: tuple, x: Any, *weights: Tensor | None) -> str | None:
     if (cast or x.dtype) not in dtypes:
         return f"it runs in {cast or x.dtype}, which was not adopted"
     allowed = _CASTABLE if cast else (x.dtype,)
-    for each in x, *weights:
+    for each in x, *weights, *adapters:
         if each is None:
             continue
         if type(each) not in (Tensor, nn.Parameter):
@@ -93,6 +100,8 @@ def _obstacle(dtypes: tuple, x: Any, *weights: Tensor | None) -> str | None:
         if each.device != device:
             return "its tensors are on several devices"
         if each.dtype not in allowed:
+            if each.dtype is torch.float32 and any(each is y for y in adapters):
+                continue
             return f"a weight is {each.dtype}, and autocast does not cast it"
     return _interception()
 

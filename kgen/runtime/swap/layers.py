@@ -93,6 +93,23 @@ def _is_method_of(function: Callable, class_name: str) -> bool:
     return function.__qualname__.split(".")[-2:-1] == [class_name]
 
 
+def _variable(function: Any, name: str, default: Any = None) -> Any:
+    free = function.__code__.co_freevars
+    if name in free:
+        return function.__closure__[free.index(name)].cell_contents
+    return function.__globals__.get(name, default)
+
+
+def _is_idle(hook: Any) -> bool:
+    """transformers leaves its hooks on once any call has asked for further outputs."""
+    if not _is_defined_in(hook, "transformers.utils.output_capturing"):
+        return False
+    collector, key = _variable(hook, "_active_collector"), _variable(hook, "key")
+    return (
+        collector is not None and key is not None and key not in (collector.get() or ())
+    )
+
+
 def _watcher(module: Any, allowed_hooks: int = 0) -> str | None:
     """What would notice if this module's call were left out."""
     forward = module.__dict__.get("forward")
@@ -100,8 +117,11 @@ def _watcher(module: Any, allowed_hooks: int = 0) -> str | None:
         return "has a forward of its own"
     if "parametrizations" in module._modules:  # Each read of a weight may change it.
         return "has a parametrization"
+    hooks = len(module._forward_pre_hooks)
+    for hook in module._forward_hooks.values():
+        hooks += not _is_idle(hook)
     if (
-        len(module._forward_hooks) + len(module._forward_pre_hooks) > allowed_hooks
+        hooks > allowed_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or _EVERY_MODULE._global_forward_hooks
@@ -115,12 +135,14 @@ def _watcher(module: Any, allowed_hooks: int = 0) -> str | None:
 
 def _is_linear(module: Any) -> bool:
     """An nn.Linear, or GPT-2's Conv1D, whose weight is transposed."""
-    if not isinstance(module, nn.Module):
-        return False
-    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
-        return False
-    conv = _loaded("transformers.pytorch_utils", "Conv1D")
-    cls = conv if conv and isinstance(module, conv) else nn.Linear
+    cls = nn.Linear
+    if type(module) is not cls:
+        if not isinstance(module, nn.Module):
+            return False
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            return False
+        conv = _loaded("transformers.pytorch_utils", "Conv1D")
+        cls = conv if conv and isinstance(module, conv) else nn.Linear
     forward = _own_forward(module)
     if forward is not cls.forward or not _is_defined_in(forward, cls.__module__):
         return False

@@ -12,8 +12,8 @@ import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from types import MappingProxyType, MethodType, ModuleType
+from collections.abc import Callable, Collection, Iterator
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -25,10 +25,12 @@ from kgen.runtime.swap.layers import (
     _is_swapped,
     _own_forward,
     _Unfit,
+    _variable,
     _watcher,
 )
 
 _SIMPLE = type(None), int, float, str, bytes, enum.Enum, torch.dtype, torch.device
+_USUAL = frozenset([bool, int, float, str, type(None), FunctionType])
 _LIBRARIES = "torch", "transformers", "builtins", "math", "operator", "_operator"
 # Code that asks for one of these can do something else than it did in the probe.
 _MODES = {"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"}
@@ -52,8 +54,20 @@ class _Reads(NamedTuple):
     is_bypassed: bool  # Whether a kernel does this module's work in its place.
 
 
+def _without_layers(reads: _Reads, names: Collection[str]) -> _Reads:
+    """For layers that each call examines by itself, so that they may be replaced."""
+    objects = tuple(
+        (name, inner)
+        for name, inner in reads.objects
+        if name not in names or inner.values or inner.objects
+    )
+    return reads._replace(objects=objects)
+
+
 def _snapshot(value: Any) -> Any:
     """A form that stays as it is, and is equal between a model and its copy."""
+    if type(value) in _USUAL:
+        return value
     if isinstance(value, Tensor):
         return _Mark.TENSOR
     if isinstance(value, MethodType):
@@ -71,13 +85,6 @@ def _children(module: Any) -> tuple:
     return tuple(name for name in module._modules if module._modules[name] is not None)
 
 
-def _variable(function: Any, name: str) -> Any:
-    free = function.__code__.co_freevars
-    if name in free:
-        return function.__closure__[free.index(name)].cell_contents
-    return function.__globals__.get(name, _Mark.MISSING)
-
-
 def _change(owner: Any, reads: _Reads, path: str = "") -> str | None:
     """How an object now differs from the one that was probed."""
     for name, expected in reads.values:
@@ -89,7 +96,7 @@ def _change(owner: Any, reads: _Reads, path: str = "") -> str | None:
                 return f"its {path[:-1]} {_OTHER_MODE}"
             return f"its {path}{name} has changed"
     for function, name, expected in reads.variables:
-        if _snapshot(_variable(function, name)) != expected:
+        if _snapshot(_variable(function, name, _Mark.MISSING)) != expected:
             return f"the variable {name} has changed"
     for name, inner in reads.objects:
         child = getattr(owner, name, None)
@@ -199,7 +206,7 @@ class _Record:
         if not self.probe.runs_own_code:
             raise _Unfit(f"it calls {value.__name__}, which is not transformers' own")
         for name in _variables_of(value):
-            found = _variable(value, name)
+            found = _variable(value, name, _Mark.MISSING)
             is_library = isinstance(found, ModuleType) and _is_constant(found)
             if not is_library and (value, name) not in self.variables:
                 self.variables[value, name] = _snapshot(found)

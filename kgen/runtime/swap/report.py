@@ -9,6 +9,7 @@ from kgen.runtime.swap.calls import _FEW_ROWS, _LOGITS_WANTED, _NO_LABELS, _Swap
 from kgen.runtime.swap.install import _restore_when_idle
 from kgen.runtime.swap.quantised_layer import _STORED_DTYPES
 
+_MINOR = "norm", "rope"
 _CURES = {
     _FEW_ROWS: "Use larger batches, or swap(model, min_rows=0) to fuse them anyway.",
     _NO_LABELS: "Pass labels to the model to have its loss fused.",
@@ -29,6 +30,16 @@ def _grouped(entries: dict[str, str]) -> dict[str, str]:
     return {
         value: ", ".join(listed(*item) for item in group.items())
         for value, group in groups.items()
+    }
+
+
+def _outside_blocks(sites: dict[str, str]) -> dict[str, str]:
+    """Without the parts that serve only what their block leaves."""
+    blocks = tuple(f"{name}." for name, kind in sites.items() if kind == "block")
+    return {
+        name: kind
+        for name, kind in sites.items()
+        if not name.startswith(blocks) or kind.startswith("experts")
     }
 
 
@@ -68,8 +79,11 @@ class _Report:
     def __repr__(self) -> str:
         verb = "Swapped and undid" if self._swap.is_undone else "Swapped"
         lines = [f"{verb} {len(self.swapped)} modules"]
-        for kind, names in _grouped(self.swapped).items():
+        outer = _outside_blocks(self.swapped)
+        for kind, names in _grouped(outer).items():
             lines.append(f"  {kind}: {names}")
+        if parts := len(self.swapped) - len(outer):
+            lines.append(f"  and {parts} parts of the blocks, for what a block leaves")
         if self._has_quantised:
             lines.append("Quantising cannot be undone.")
         if self.skipped:
@@ -86,7 +100,7 @@ class _Report:
 
     def _calls(self) -> Iterator[str]:
         counted = [kind for kind, _ in self._swap.counts]  # A block counts its MLP too.
-        for kind in dict.fromkeys([*self._limits, *counted]):
+        for kind in dict.fromkeys([*_outside_blocks(self.swapped).values(), *counted]):
             limit = self._limits.get(kind)
             if fused := self.fused[kind]:
                 yield f"  {kind}: {fused} fused"
@@ -105,9 +119,13 @@ class _Report:
             return "This swap fuses nothing, since `where` picked no site."
         if not self.swapped:
             return "This model has no site. `kgen scan` lists its products."
-        if self.stepped_aside.total() <= self.fused.total():
+        # Norms are many, and gain little.
+        aside = Counter(
+            {x: n for x, n in self.stepped_aside.items() if x[0] not in _MINOR}
+        )
+        if aside.total() <= sum(n for x, n in self.fused.items() if x not in _MINOR):
             return None
-        (_, reason), _ = self.stepped_aside.most_common(1)[0]
+        (_, reason), _ = aside.most_common(1)[0]
         cure = _CURES.get(reason, "Remove that cause to gain from the swap.")
         if reason.endswith("which was not adopted"):
             cure = "Run the model in the adopted dtype, or adopt it with that --dtype."

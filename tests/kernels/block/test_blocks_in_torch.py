@@ -12,9 +12,11 @@ from blocks import (
     tables,
     vectors,
 )
-from support import load_function, randn
+from support import load, load_function, randn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+
+from kgen.runtime import tools
 
 
 def of_mlp(dtype=BF16):
@@ -54,6 +56,28 @@ def test_a_checkpointed_call_has_the_same_bits(command):
         return checkpoint(function, input, use_reentrant=False, **others)
 
     assert_same_step(function, again, OPS[command][0]() | {"dropout": 0.25})
+
+
+@pytest.mark.parametrize("ranks", [(0, 0, 0), (0, 4, 0), (4, 0, 4)])
+@pytest.mark.parametrize("after, products", [(torch.clone, 0), (torch.sin, 1)])
+def test_a_second_run_leaves_out_the_last_product_if_nothing_reads_it(ranks, after, products):
+    given, module, widths = mlp_arguments(ranks=ranks), load("mlp --lora"), []
+
+    def function(input, **others):
+        return after(module.mlp_lora(input, **others))
+
+    def again(input, **others):
+        return checkpoint(function, input, use_reentrant=False, **others)
+
+    def note(launch, args):
+        named = dict(zip(launch.kernel.arg_names, args, strict=True))
+        if (named.get("N"), named.get("K")) == (48, 80) and "STRIP" in named:
+            widths.append(named["N"])
+
+    assert_same_step(function, again, given)
+    with tools._recording(module, note, run=True):
+        step(again, given)
+    assert len(widths) == 1 + products
 
 
 @each_op

@@ -9,6 +9,7 @@ from blocks import (
     projection_by_torch,
     qkv_arguments,
     qkv_by_torch,
+    rope_by_torch,
     tables,
     vectors,
 )
@@ -121,3 +122,16 @@ def test_the_projection_with_its_residual(rank, norm):
     given = {"input": randn(2, 20, 80), "residual": randn(2, 20, 48)} | vectors(48, BF16, *norm)
     given |= layer_arguments("", 48, 80, BF16, bias=True, rank=rank)
     assert_right(load(LORA).qkv_lora_projection, projection_by_torch, given)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("length, rotated", [(9, 24), (9, 10), (0, 24)])
+def test_rope_alone(length, rotated, interleaved):
+    given = {"q": randn(2, length, 3, 24).transpose(1, 2), "k": randn(2, 1, length, 48)[..., ::2]}
+    given |= tables(1, length, rotated) | {"interleaved": interleaved}
+    assert_right(load(QKV).qkv_rope, rope_by_torch, given)
+
+
+def test_rope_names_a_wrong_argument():
+    with pytest.raises(RuntimeError, match=r"qkv_rope: cos must be \(1, 9, 8\)"):
+        load(QKV).qkv_rope(randn(2, 3, 9, 8), randn(2, 1, 9, 8), **tables(1, 8, 8))

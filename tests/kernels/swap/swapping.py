@@ -15,7 +15,7 @@ from kgen.spec.weights import WEIGHTS
 from kgen.vendor import adopted
 
 USUAL = "loss", "capped_loss", "experts_silu", "gated_silu", "linear_gelu_tanh", "unaligned", "lora"
-OF_BLOCKS = tuple(site for site in SITES if site.startswith(("block", "mlp_")))
+OF_BLOCKS = tuple(site for site in SITES if site.startswith(("block", "mlp_", "rope", "norm")))
 WIDE = tuple(site for site in SITES if site.removeprefix("lora_") not in (*WEIGHTS, *OF_BLOCKS))
 # Of a tensor's largest value. In fp32 only the order of the sums differs.
 TOLERANCE = 2e-4

@@ -29,16 +29,16 @@ SAMPLE = {
 }
 
 
-def compare(model):
+def compare(model, sites):
     expected = results(model)
-    report = swap(model.eval(), WIDE)  # The mode that from_pretrained leaves it in.
+    report = swap(model.eval(), sites)  # The mode that from_pretrained leaves it in.
     assert_same(results(model), expected)
     return report
 
 
 @pytest.mark.parametrize("family", slow(*SAMPLE))
 def test_a_sample_is_fused_and_the_same(family, tmp_path):
-    report = compare(loaded_model(family, tmp_path).to(DEVICE))
+    report = compare(loaded_model(family, tmp_path).to(DEVICE), WIDE)
     assert set(report.swapped.values()) == SAMPLE[family]
     assert_every_kind_ran(report)
 
@@ -51,29 +51,12 @@ def test_sweep(family, tmp_path, record_property):
         assert results(model)["loss"].isfinite()
     except Exception as error:
         pytest.skip(f"no tiny {family} trains, even unchanged: {error!r:.100}")
-    report = compare(model)
+    report = compare(model, WIDE + OF_BLOCKS)
     # A site that is never called, as in a vision tower, is neither fused nor steps aside.
-    assert {reason for _, reason in report.stepped_aside} <= {"the model was given no labels"}
+    reasons = {reason for kind, reason in report.stepped_aside if kind not in ("norm", "rope")}
+    assert reasons <= {"the model was given no labels"}
     has_loss = any(kind.endswith("loss") for kind in report.fused)
     assert has_loss or "no fused loss" in str(report)
     record_property("fused", " ".join(sorted(report.fused)))
     record_property("skipped", "; ".join(sorted(set(report.skipped.values()))))
-
-
-@pytest.mark.skipif(os.environ.get("KGEN_SWEEP") != "1", reason="`make sweep` runs it")
-@pytest.mark.parametrize("family", FAMILIES)
-def test_sweep_of_blocks(family, tmp_path, record_property):
-    try:
-        model = loaded_model(family, tmp_path).to(DEVICE)
-    except Exception as error:
-        pytest.skip(f"there is no tiny {family}: {error!r:.100}")
-    sites = tuple(site for site in OF_BLOCKS if not site.endswith("_lora"))
-    report = swap(model, sites)
-    if not report.swapped:
-        pytest.skip(f"no block: {report.skipped.get('model.layers.0')}")
-    report.undo()
-    expected = results(model)
-    report = swap(model.eval(), sites)
-    assert_same(results(model), expected)
-    assert report.fused["block"] and not report.stepped_aside, report
-    record_property("fused", " ".join(sorted(report.fused)))
+    record_property("stepped aside", "; ".join(map(": ".join, report.stepped_aside)))

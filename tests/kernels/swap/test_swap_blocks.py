@@ -76,7 +76,7 @@ def test_options_of_the_attention_are_kept(family, options):
 )
 def test_an_unusual_block_is_skipped_with_a_reason(family, options):
     report = assert_unchanged(built(family, **options))
-    assert "model.layers.0" in report.skipped and not report.fused
+    assert "model.layers.0" in report.skipped and set(report.fused) == {"mlp_silu"}
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
@@ -110,13 +110,21 @@ def test_hidden_states_and_attentions_are_still_returned():
         torch.testing.assert_close(found[name], wanted[name], atol=1e-4, rtol=1e-4)
 
 
+def test_the_hooks_that_transformers_leaves_do_not_stop_later_calls():
+    def ask_once(model):
+        model(batch()["input_ids"], output_hidden_states=True)
+
+    report = assert_unchanged(built(), ask_once)
+    assert report.fused["block"] == 3 and not report.stepped_aside
+
+
 @pytest.mark.parametrize(
     "part, still_fused",
     [
         ("", {"block", "mlp_silu"}),
-        ("input_layernorm", set()),
-        ("self_attn.k_proj", set()),
-        ("mlp", {"block"}),
+        ("input_layernorm", {"mlp_silu"}),
+        ("self_attn.k_proj", {"mlp_silu"}),
+        ("mlp", {"block", "mlp_silu"}),
         ("mlp.act_fn", {"block"}),
         ("mlp.down_proj", {"block"}),
     ],
@@ -152,7 +160,7 @@ def test_a_later_patch_of_rope_has_its_effect(monkeypatch, name):
     def patch(model):
         monkeypatch.setattr(sys.modules[type(model.model).__module__], name, patches[name])
 
-    assert not assert_unchanged(built(), patch).fused
+    assert not assert_unchanged(built(), patch).fused["block"]
 
 
 @pytest.mark.parametrize(
@@ -166,6 +174,18 @@ def test_a_later_patch_of_rope_has_its_effect(monkeypatch, name):
 def test_adapters_are_fused_with_the_block(family, options):
     report = assert_unchanged(adapted(built(family), **options))
     assert report.fused == {"block": 2, "mlp_silu": 2}
+
+
+def test_adapters_may_come_after_the_swap():
+    assert assert_unchanged(built(), adapted).fused == {"block": 2, "mlp_silu": 2}
+
+
+def test_float32_adapters_need_no_autocast():
+    model = adapted(built().bfloat16()).train()
+    exact, theirs = step(copy.deepcopy(model).float()), step(model)
+    report = swapped(model, "bf16")
+    assert_as_accurate(step(model), theirs, exact)
+    assert report.fused == {"block": 1, "mlp_silu": 1}
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from kgen.runtime.precompile.calls import _argument_dtype, _meta_tensor, _Sample
 from kgen.runtime.precompile.families.plain import _PlainFamily
 from kgen.runtime.precompile.flags import _chosen_values, _does_not_apply
 from kgen.runtime.precompile.requests import _Request, _Sample
+from kgen.runtime.table import _parse_size, _TableRow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,7 @@ class _BlockFamily(_PlainFamily):
     functions: dict[str, tuple[list[str], list[str]]]
     usual: Sequence[str]  # The optional tensors of a Llama.
     switches: Sequence[str]  # The keywords that choose other kernels.
+    rope: str  # The function for RoPE alone, if the module has one.
 
     # Its flags.
     given: Sequence[str] = ()
@@ -38,7 +40,12 @@ class _BlockFamily(_PlainFamily):
     def choices(self) -> list[str]:
         required = {name for names, _ in self.functions.values() for name in names}
         optional = [name for name in self.facts.inputs if name not in required]
-        return [*optional, *self.switches]
+        return [
+            *optional,
+            *self.switches,
+            "rope" if self.rope else "ungated",
+            "nothing",
+        ]
 
     @property
     def own_flags(self) -> list[str]:
@@ -56,7 +63,7 @@ class _BlockFamily(_PlainFamily):
             add("--rank", type=int, required=True, help="of each adapter")
             add("--dropout", action="store_true", help="the adapters have it")
         if "head_dim" in self.own_flags:
-            add("--head-dim", type=int, required=True)
+            add("--head-dim", type=int, default=0, help="a head's size")
             add("--kv-heads", type=int, default=0, help="default: as many as q has")
             add("--rotated", type=int, default=0, help="cos's width; default: a head's")
 
@@ -66,18 +73,49 @@ class _BlockFamily(_PlainFamily):
                 raise _does_not_apply(self.facts, name)
             if not isinstance(value, int) or value < 0:
                 raise ValueError(f"{name} must be a whole number, got {value!r}")
-        for name in ("rank", "head_dim"):
-            if name in self.own_flags and not flags.get(name):
-                raise ValueError(f"{name} must be 1 or more, got {flags.get(name)!r}")
+        if "rank" in self.own_flags and not flags.get("rank"):
+            raise ValueError(f"rank must be 1 or more, got {flags.get('rank')!r}")
         given = _chosen_values("given", given, self.choices) or self.usual
         return dataclasses.replace(self, given=given, **flags)
 
+    def for_row(self, row: _TableRow | None) -> "_BlockFamily":
+        """A row's `given` replaces the flags, but for those of the adapters."""
+        if row is None or not row.given:
+            return self
+        words = [word.partition("=") for word in row.given.lower().split()]
+        given = [name for name, _, size in words if not size]
+        sizes = {name: _parse_size(size) for name, _, size in words if size}
+        adapters = [name for name in self.given if "lora" in name]
+        kept = {"rank": self.rank} if "rank" in self.own_flags else {}
+        return self.with_flags([*given, *adapters], **kept | sizes)
+
     def requests(self, request: _Request) -> Iterable[_Request]:
-        if self.head_dim and any(n % self.head_dim for n in request.shape["N"]):
-            raise ValueError(f"N must be a multiple of head_dim, {self.head_dim}")
+        size = self.for_row(request.row).head_dim
+        if "head_dim" in self.own_flags and not size:
+            raise ValueError("head_dim must be 1 or more. Give --head-dim")
+        if size and any(n % size for n in request.shape["N"]):
+            raise ValueError(f"N must be a multiple of head_dim, {size}")
         yield request
 
     def calls(self, sample: _Sample) -> Iterable[_SampleCall]:
+        family = self.for_row(sample.row)
+        if "rope" in family.given:
+            return [family.rope_call(sample)]
+        return family.block_calls(sample)
+
+    def rope_call(self, sample: _Sample) -> _SampleCall:
+        """Its heads are views of their layers' results, as in transformers."""
+        call = self.call(self.rope, ["cos", "sin"], sample)
+        call.others["interleaved"] = "interleaved" in self.given
+        tokens, heads = sample.sizes["M"], sample.sizes["N"] // self.head_dim
+        for name, count in {"q": heads, "k": self.kv_heads or heads}.items():
+            x = _meta_tensor(
+                (1, tokens, count, self.head_dim), _argument_dtype(name, sample)
+            )
+            call.trainable[name] = x.transpose(1, 2)
+        return call
+
+    def block_calls(self, sample: _Sample) -> Iterable[_SampleCall]:
         for function, (required, taken) in self.functions.items():
             names = [*required, *(name for name in self.given if name in taken)]
             call = self.call(function, names, sample)
@@ -87,6 +125,10 @@ class _BlockFamily(_PlainFamily):
             if "head_dim" in taken:  # Its fourth result is the projection's residual.
                 call.others["head_dim"] = self.head_dim
                 call.others["return_input"] = "residual" in self.given
+            if "ungated" in self.given:
+                for name in [name for name in call.trainable if name.startswith("up_")]:
+                    del call.trainable[name]
+                call.others["up_weight"] = None
             if self.dropout:
                 call.others["dropout"] = 0.125  # Any amount has the same kernels.
             yield call

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from kgen.runtime.swap.blocks.reading import _FirstHalf, _NormAt
-from kgen.runtime.swap.calls import _ADAPTED, _obstacle, _Swap
+from kgen.runtime.swap.calls import _obstacle, _Swap
 from kgen.runtime.swap.layers import (
     _has_weight,
     _is_linear,
@@ -15,7 +15,7 @@ from kgen.runtime.swap.layers import (
     _own_forward,
     _watcher,
 )
-from kgen.runtime.swap.reads import _change
+from kgen.runtime.swap.reads import _change, _without_layers
 from kgen.runtime.swap.sites.lora import (
     _adapter_flaw,
     _adapters,
@@ -45,7 +45,8 @@ def _mlp_layers(mlp: Any, training: bool) -> _MlpLayers | None:
     if [type(step) for step in steps] != [_Fusion, str]:
         return None
     kind = f"mlp_{steps[0].kind.partition('_')[2]}"
-    return _MlpLayers(kind, steps[0], steps[1], _own_forward(mlp), chain.reads)
+    reads = _without_layers(chain.reads, (*steps[0].layers, steps[1]))
+    return _MlpLayers(kind, steps[0], steps[1], _own_forward(mlp), reads)
 
 
 class _Gathered:
@@ -55,7 +56,7 @@ class _Gathered:
         self.named: dict[str, Any] = {}
         self.scalings: list[float] = []
         self.dropouts: list[float] = []
-        self.has_adapters = False
+        self.adapters: dict[str, Tensor] = {}
         self.reason: str | None = None
 
     def add_norm(self, name: str, owner: Any, norm: _NormAt | None) -> None:
@@ -69,26 +70,22 @@ class _Gathered:
         self, layer: Any, prefixes: tuple[str, ...], heights: Any = None
     ) -> None:
         """One layer may stand for several of the op's, whose `heights` divide it."""
-        if reason := _layer_flaw(layer):
+        is_adapted = type(layer) is not nn.Linear and _is_lora(layer)
+        if reason := _adapted_flaw(layer) if is_adapted else _layer_flaw(layer):
             self.reason = self.reason or reason
             return
-        tensors, lora_a, scaling, dropout = {}, None, 1.0, 0.0
-        if _is_lora(layer):
+        scaling, dropout = 1.0, 0.0
+        if is_adapted:
             name = _adapters(layer)[0]
             base, a, b = _lora_layers(layer, name)
-            lora_a, tensors["lora_b"] = _held(a, "weight"), _held(b, "weight")
+            _share_out(self.adapters, prefixes, "lora_b", _held(b, "weight"), heights)
+            for prefix in prefixes:
+                self.adapters[f"{prefix}lora_a"] = _held(a, "weight")
             dropping = layer._modules["lora_dropout"][name]
             dropout = getattr(dropping, "p", 0.0) if dropping.training else 0.0
-            layer, scaling, self.has_adapters = base, layer.scaling[name], True
-        tensors |= {"weight": _held(layer, "weight"), "bias": _held(layer, "bias")}
-        for name, x in tensors.items():
-            if x is not None:
-                parts = [x] if len(prefixes) == 1 else _cut(x, heights)
-                self.named |= {
-                    p + name: y for p, y in zip(prefixes, parts, strict=True)
-                }
-        for prefix in prefixes if lora_a is not None else ():
-            self.named[f"{prefix}lora_a"] = lora_a
+            layer, scaling = base, layer.scaling[name]
+        _share_out(self.named, prefixes, "weight", _held(layer, "weight"), heights)
+        _share_out(self.named, prefixes, "bias", _held(layer, "bias"), heights)
         self.scalings += [scaling] * len(prefixes)
         self.dropouts += [dropout] * len(prefixes)
 
@@ -96,51 +93,61 @@ class _Gathered:
         if self.reason:
             return self.reason
         if self.kernel_name(kind) not in swap.kernels:
-            return (
-                _ADAPTED if self.has_adapters else f"swap.py has no module for {kind}"
-            )
-        return _obstacle(swap.dtypes, x, *self.named.values())
+            return f"swap.py has no module for {self.kernel_name(kind)}"
+        adapters = [*self.adapters.values()]
+        return _obstacle(swap.dtypes, x, *self.named.values(), adapters=adapters)
 
     def kernel_name(self, kind: str) -> str:
-        return f"{kind}_lora" if self.has_adapters else kind
+        return f"{kind}_lora" if self.adapters else kind
 
     def run(self, swap: _Swap, kind: str, x: Tensor, norm: Any, **more: Any) -> Any:
         """`norm` gives the options of every norm in the call."""
-        if self.has_adapters:
-            more |= {"scaling": self.scalings, "dropout": self.dropouts}
+        if self.adapters:
+            more |= {
+                "scaling": self.scalings,
+                "dropout": self.dropouts,
+                **self.adapters,
+            }
         if norm is not None:
             eps, offset, centered, _ = norm.kind
             more |= {"eps": eps, "norm_offset": offset, "centered": centered}
         return swap.kernels[self.kernel_name(kind)](x, **self.named, **more)
 
 
-def _cut(x: Tensor, heights: Any) -> Any:
-    """Into equal parts, if there are no heights. A sharded tensor is refused later."""
-    if type(x) not in (Tensor, nn.Parameter):
-        return [x] * (len(heights) if heights else 2)
-    return x.split(heights) if heights else x.chunk(2)
+def _share_out(
+    named: dict, prefixes: tuple[str, ...], name: str, x: Any, heights: Any
+) -> None:
+    """Gives each prefix its rows of x. Without heights, they are equally many."""
+    if x is None:
+        return
+    if len(prefixes) == 1 or type(x) not in (Tensor, nn.Parameter):  # That is refused.
+        named[prefixes[0] + name] = x
+        return
+    parts = x.split(heights) if heights else x.chunk(len(prefixes))
+    for prefix, part in zip(prefixes, parts, strict=False):
+        named[prefix + name] = part
 
 
 def _layer_flaw(layer: Any) -> str | None:
     """Why a kernel cannot do this layer's work in its place."""
     if reason := _watcher(layer):
         return f"a layer in it {reason}"
-    if not _is_lora(layer):
-        return None if _is_plain_linear(layer) else "a layer in it is no linear one"
+    return None if _is_plain_linear(layer) else "a layer in it is no linear one"
+
+
+def _adapted_flaw(layer: Any) -> str | None:
+    if reason := _watcher(layer):
+        return f"a layer in it {reason}"
     if not (_is_pefts_own(layer) and _is_plain_linear(layer._modules["base_layer"])):
         return "its adapter is not on a plain linear layer"
     names = _adapters(layer)
     if reason := _adapter_flaw(layer, names):
         return reason
     dropout = layer._modules["lora_dropout"][names[0]]
-    is_plain = type(dropout) is nn.Identity or (
-        type(dropout) is nn.Dropout and dropout.p < 1
-    )
-    return (
-        None
-        if is_plain and not _watcher(dropout)
-        else "its adapter's dropout is unusual"
-    )
+    drops = type(dropout) is nn.Dropout and dropout.p < 1
+    if not (drops or type(dropout) is nn.Identity) or _watcher(dropout):
+        return "its adapter's dropout is unusual"
+    return None
 
 
 def _is_plain_linear(layer: Any) -> bool:
@@ -164,14 +171,17 @@ def _gather_first_half(
     last.add_norm("post_norm", block, half.norms[1])
 
 
+def _mlp_flaw(mlp: Any, layers: _MlpLayers) -> str | None:
+    """Why a block cannot leave out the call of its MLP."""
+    if _own_forward(mlp) is not layers.forward:
+        return "its MLP was replaced"
+    reason = _watcher(mlp)
+    return reason and f"its MLP {reason}"
+
+
 def _gather_mlp(mlp: Any, layers: _MlpLayers) -> _Gathered:
     call = _Gathered()
-    if _own_forward(mlp) is not layers.forward:
-        call.reason = "its MLP was replaced"
-    elif reason := _watcher(mlp):
-        call.reason = f"its MLP {reason}"
-    else:
-        call.reason = _change(mlp, layers.reads)
+    call.reason = _change(mlp, layers.reads)
     if call.reason:
         return call
 

@@ -14,8 +14,9 @@ from kgen.runtime.swap.blocks.trace import (
     _NormKind,
     _ProbedStep,
 )
+from kgen.runtime.swap.calls import _CASTABLE
 from kgen.runtime.swap.layers import _Unfit
-from kgen.runtime.swap.reads import _Reads
+from kgen.runtime.swap.reads import _Reads, _without_layers
 
 _UNUSUAL = "it is not the usual decoder block"
 
@@ -63,11 +64,29 @@ def _expect_usual(condition: Any) -> None:
         raise _Unfit(_UNUSUAL)
 
 
-def _with_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _with_rope(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
+) -> Tensor:
     pairs, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
-    first, second = pairs.chunk(2, -1)
-    pairs = pairs * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
-    return torch.cat([pairs, rest], -1)
+    if interleaved:
+        turned = torch.stack([-pairs[..., 1::2], pairs[..., ::2]], -1).flatten(-2)
+    else:
+        first, second = pairs.chunk(2, -1)
+        turned = torch.cat([-second, first], -1)
+    return torch.cat([pairs * cos[:, None] + turned * sin[:, None], rest], -1)
+
+
+def _fit_for_rope(tables: tuple, shape: tuple[int, ...], device: torch.device) -> bool:
+    """`shape` is (B, S, R). A table may serve the whole batch."""
+    return all(
+        type(table) is Tensor
+        and table.shape in (shape, (1, *shape[1:]))
+        and table.shape == tables[0].shape
+        and table.device == device
+        and table.dtype in _CASTABLE
+        and not table.requires_grad
+        for table in tables
+    )
 
 
 class _Reader:
@@ -169,6 +188,9 @@ class _Reader:
 def _table_width(attention: Any) -> int:
     """A guess, which each real call's tables must then match."""
     rope = getattr(attention.config, "rope_parameters", None) or {}
+    kinds = getattr(attention.config, "layer_types", None)
+    if kinds and isinstance(getattr(attention, "layer_idx", None), int):
+        rope = rope.get(kinds[attention.layer_idx]) or rope
     return int(attention.head_dim * rope.get("partial_rotary_factor", 1))
 
 
@@ -181,7 +203,10 @@ def _read_block(block: Any, attention: Any, training: bool, tokens: bool) -> _Ha
     first, x = reader.first_half(x, tables)
     second, x = reader.second_half(x)
     _expect_usual(_is_same(result, x) and not reader.steps)
-    return _Halves(first, second, trace.record.finished())
+    reads = trace.record.finished()
+    objects, layers = dict(reads.objects), (*first.layers, first.projection)
+    objects[first.attention] = _without_layers(objects[first.attention], layers)
+    return _Halves(first, second, reads._replace(objects=tuple(objects.items())))
 
 
 def _halves(block: Any, attention: Any, training: bool) -> _Halves:

@@ -5,6 +5,7 @@ and give new random values. Between those, only sums, products and reshaping may
 So if a value is what a formula says once, it always is.
 """
 
+import contextlib
 import inspect
 import itertools
 import re
@@ -26,8 +27,9 @@ from kgen.runtime.swap.layers import (
     _is_lora,
     _own_forward,
     _Unfit,
+    _variable,
 )
-from kgen.runtime.swap.reads import _op_name, _Probe, _Record, _snapshot, _variable
+from kgen.runtime.swap.reads import _op_name, _Probe, _Record, _snapshot
 
 _INTERFACES = "ALL_ATTENTION_FUNCTIONS"  # transformers' table of attention functions.
 _PROBED_TOKENS = 2, 3
@@ -35,6 +37,7 @@ _POLYNOMIAL = "add|mul|neg|cat|view|reshape|transpose|contiguous|getitem|split|c
 _POLYNOMIAL += "|unsqueeze|shape|size"
 _OF_A_NORM = "r?(add|sub|mul|div)|pow|square|mean|r?sqrt|(layer|rms)_norm|shape"
 _OF_A_NORM += "|to|float|type_as|dtype"
+_OF_ROPE = f"{_POLYNOMIAL}|sub|stack|flatten|repeat_interleave|to|float|dtype"
 
 
 class _NormKind(NamedTuple):
@@ -59,7 +62,7 @@ def _is_attention(module: Any) -> bool:
     return code is not None and _INTERFACES in code.co_names
 
 
-def _plain_forward(module: Any) -> tuple[Any, list[str]]:
+def _without_wrappers(module: Any) -> tuple[Any, list[str]]:
     """Its forward without wrappers, and the old keywords that those would rename."""
     function = _in_checkpoints(_own_forward(module))
     renamed = []
@@ -73,6 +76,12 @@ def _plain_forward(module: Any) -> tuple[Any, list[str]]:
         function = function.__wrapped__
     if not _is_from(function, "transformers"):
         raise _Unfit("its forward is not transformers' own")
+    return function, renamed
+
+
+def _plain_forward(module: Any) -> tuple[Any, list[str]]:
+    """The same, for a forward that a probe can follow."""
+    function, renamed = _without_wrappers(module)
     if "isinstance" in function.__code__.co_names or _reads_keywords(function):
         raise _Unfit("it looks at arguments that swap cannot follow")
     return function, renamed
@@ -80,11 +89,8 @@ def _plain_forward(module: Any) -> tuple[Any, list[str]]:
 
 def _reads_keywords(function: Any) -> bool:
     """Whether it does more with its **kwargs than to pass them on."""
-    name, steps = (
-        inspect.getfullargspec(function).varkw,
-        _instructions(function.__code__),
-    )
-    for step, following in itertools.pairwise(steps):
+    name = inspect.getfullargspec(function).varkw
+    for step, following in itertools.pairwise(_instructions(function.__code__)):
         is_loaded = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
         # It is merged into a call's keywords, or is the last value before their names.
         is_named = following.opname == "KW_NAMES" or type(following.argval) is tuple
@@ -92,6 +98,13 @@ def _reads_keywords(function: Any) -> bool:
         if is_loaded and step.argval == name and not is_passed:
             return True
     return False
+
+
+def _with_globals(function: Any, replaced: dict[str, Any]) -> Callable:
+    code, scope = function.__code__, function.__globals__ | replaced
+    copy = FunctionType(code, scope, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 class _ArgumentToken(_Token):
@@ -170,7 +183,10 @@ class _BlockTrace(_Probe):
         return self.note("layer", name, (x,), output)
 
     def norm(self, child: _Record, width: int) -> _NormKind:
-        """Runs it on rows of many sizes, of which the small ones show its eps."""
+        """Runs it on rows of many sizes, of which the small ones show its eps.
+
+        They have more axes than any real input, so only -1 means the same in both.
+        """
         with torch._C.DisableTorchFunction():
             sizes = torch.logspace(-8, 4, 13, dtype=torch.float64, device="cpu")
             x = (self.random(13, width) + 1) * sizes[:, None]
@@ -178,30 +194,37 @@ class _BlockTrace(_Probe):
         has_bias = isinstance(getattr(child.target, "bias", None), Tensor)
         bias = child.stand_ins.setdefault("bias", self.random(width)) if has_bias else 0
         self.allowed = _OF_A_NORM
-        result = super().call(child, (x,), {})
+        result = super().call(child, (self.with_more_axes(x),), {})
         self.allowed = _POLYNOMIAL
 
         numbers = [value for value in child.values.values() if type(value) is float]
         with torch._C.DisableTorchFunction():
+            if (result.shape, result.dtype) != (self.with_more_axes(x).shape, x.dtype):
+                numbers = []
             for eps, offset, centered in itertools.product(numbers, (0.0, 1.0), (0, 1)):
                 rows = x - x.mean(1, keepdim=True) * centered
                 rows = rows * (rows.square().mean(1, keepdim=True) + eps).rsqrt()
                 wanted = rows * (weight + offset) + bias
-                error = (result - wanted).abs().amax(1)  # It may work in float32.
+                error = (result - wanted).abs().amax(-1)  # It may work in float32.
                 if (error <= 1e-5 * wanted.abs().amax(1)).all():
                     return _NormKind(eps, offset, bool(centered), has_bias)
-        raise _Unfit(f"its {child.path[-1]} is no norm that swap knows")
+        raise _Unfit(f"its {'.'.join(child.path[-1:])} is no norm that swap knows")
+
+    def with_more_axes(self, x: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            return x[None, None, None, None]
+
+    def norm_if_any(self, record: _Record, width: int) -> _NormKind | None:
+        with contextlib.suppress(Exception), self:  # A stand-in can make it raise.
+            return self.norm(record, width)
+        return None
 
     def attention(self, child: _Record) -> Callable:
         """A copy of its forward, which finds this probe for transformers' table."""
         function, _ = _plain_forward(child.target)
         child.stand_ins["layer_idx"] = self.named("layer_idx", _Token("layer_idx"))
         _note_functions(child, function)
-        scope = function.__globals__ | {_INTERFACES: self}
-        code, closure = function.__code__, function.__closure__
-        copy = FunctionType(code, scope, None, function.__defaults__, closure)
-        copy.__kwdefaults__ = function.__kwdefaults__
-        return copy
+        return _with_globals(function, {_INTERFACES: self})
 
     def get_interface(self, implementation: str, eager: Callable) -> Callable:
         self.eager_attention = eager
@@ -209,13 +232,10 @@ class _BlockTrace(_Probe):
 
     def attend(self, attention: Any, *args: Any, **kwargs: Any) -> tuple:
         batch, heads, length, size = args[0].shape
-        name, output = (
-            attention._record.path[-1],
-            self.random(batch, length, heads, size),
-        )
-        return self.note("attention", name, args, output, kwargs=kwargs), _Token(
-            "weights"
-        )
+        name = attention._record.path[-1]
+        output = self.random(batch, length, heads, size)
+        self.note("attention", name, args, output, kwargs=kwargs)
+        return output, _Token("weights")
 
     def update(self, name: str, args: tuple, kwargs: dict) -> tuple:
         output = tuple(self.random(*x.shape) for x in args[:2])
@@ -253,14 +273,19 @@ def _note_functions(record: _Record, function: Any) -> None:
             continue
         if name not in function.__globals__ or (function, name) in record.variables:
             continue
-        found = function.__globals__[name]
-        if inspect.ismodule(found):
-            continue
-        record.variables[function, name] = _snapshot(found)
-        if isinstance(found, nn.Module) and type(found).__name__ == "Func":
-            found = _variable(type(found).forward, "func")  # Or its like from the hub.
-        if _is_from(found, "transformers"):
-            if "attention" not in name:  # That one is really called.
-                _note_functions(record, found)
-        elif not record.can_follow(found):
-            raise _Unfit(f"it reads {name}, whose changes swap cannot follow")
+        if not inspect.ismodule(function.__globals__[name]):
+            _note_function(record, function, name)
+
+
+def _note_function(record: _Record, function: Any, name: str) -> Any:
+    """Notes one of its globals, and gives the function that this stands for."""
+    found = function.__globals__[name]
+    record.variables[function, name] = _snapshot(found)
+    if isinstance(found, nn.Module) and type(found).__name__ == "Func":
+        found = _variable(type(found).forward, "func")  # Or its like from the hub.
+    if _is_from(found, "transformers"):
+        if "attention" not in name:  # That one is really called.
+            _note_functions(record, found)
+    elif not record.can_follow(found):
+        raise _Unfit(f"it reads {name}, whose changes swap cannot follow")
+    return found

@@ -15,10 +15,11 @@ from kgen.runtime.swap.blocks.gathering import (
     _gather_first_half,
     _gather_mlp,
     _Gathered,
+    _mlp_flaw,
     _mlp_layers,
     _MlpLayers,
 )
-from kgen.runtime.swap.blocks.reading import _Halves, _halves
+from kgen.runtime.swap.blocks.reading import _fit_for_rope, _Halves, _halves
 from kgen.runtime.swap.blocks.slots import _OTHER_KEYWORDS
 from kgen.runtime.swap.blocks.trace import (
     _INTERFACES,
@@ -26,17 +27,10 @@ from kgen.runtime.swap.blocks.trace import (
     _parameters_of,
     _plain_forward,
 )
-from kgen.runtime.swap.calls import (
-    _CASTABLE,
-    _FEW_ROWS,
-    _has_few_rows,
-    _Swap,
-)
-from kgen.runtime.swap.layers import (
-    _own_forward,
-    _Unfit,
-)
-from kgen.runtime.swap.reads import _change, _probing, _variable
+from kgen.runtime.swap.calls import _FEW_ROWS, _has_few_rows, _Swap
+from kgen.runtime.swap.install import _owner_of
+from kgen.runtime.swap.layers import _own_forward, _Unfit, _variable
+from kgen.runtime.swap.reads import _change, _probing
 from kgen.runtime.swap.sites.site import _NEW_FORWARD, _OTHER_ARGUMENTS, _Owner, _Site
 
 
@@ -49,6 +43,10 @@ class _Block(_Site):
     attention_forward: Callable  # Without its wrappers.
     defaults: tuple[tuple[str, Any], ...]  # Of the block's parameters.
     unusual: frozenset[str]  # Other keywords that the block would not just pass on.
+
+    @classmethod
+    def is_served(cls, kernels: Any) -> bool:
+        return "block" in kernels
 
     @classmethod
     def find(cls, module: Any, itemsize: int) -> _Site | None:
@@ -114,7 +112,10 @@ class _Block(_Site):
             return _NEW_FORWARD
         if not (isinstance(x, Tensor) and x.dim() == 3):
             return "its input is not (B, S, H)"
-        if not _fit_for_rope(values["position_embeddings"], x, halves.first.rotated):
+        tables, width = values["position_embeddings"], halves.first.rotated
+        if not (isinstance(tables, tuple) and len(tables) == 2):
+            return "its tables for RoPE are unusual"
+        if width and not _fit_for_rope(tables, (*x.shape[:2], width), x.device):
             return "its tables for RoPE are unusual"
         return _change(module, halves.reads)
 
@@ -146,24 +147,11 @@ class _Block(_Site):
             call = _gather_mlp(mlp, layers)
             call.add_norm("norm", module, norm)
             call.add_norm("post_norm", module, last_norm)
-            reason = owner.decide(module, call.obstacle(owner.swap, layers.kind, x))
-            owner.count(reason, layers.kind)
+            reason = _mlp_flaw(mlp, layers) or call.obstacle(owner.swap, layers.kind, x)
+            reason = owner.decide(module, reason)
+            if not (reason and _owner_of(mlp)):  # Or the MLP's own site counts it.
+                owner.count(reason, layers.kind)
             if not reason:
                 return call.run(owner.swap, layers.kind, x, norm, residual=x)
         result = mlp(module._modules[norm.name](x))
         return x + (module._modules[last_norm.name](result) if last_norm else result)
-
-
-def _fit_for_rope(tables: Any, x: Tensor, width: int) -> bool:
-    if not (isinstance(tables, tuple) and len(tables) == 2):
-        return False
-    shapes = (1, x.shape[1], width), (*x.shape[:2], width)
-    return not width or all(
-        type(table) is Tensor
-        and table.shape in shapes
-        and table.shape == tables[0].shape
-        and table.device == x.device
-        and table.dtype in _CASTABLE
-        and not table.requires_grad
-        for table in tables
-    )

@@ -46,6 +46,7 @@ from kgen.runtime.swap.sites.site import _NEW_FORWARD, _Owner, _rows_at, _Site
 from kgen.runtime.swap.view import _view
 
 _LOSSES = "transformers.loss.loss_utils"
+_MANY_LOGITS = 2**24  # With their copies and gradients, so many take 200 MB.
 
 
 def _head_name(model: Any) -> str | None:
@@ -140,7 +141,8 @@ class _Loss(_Site):
         return cls(ending.kind, _own_forward(module), head, names, findings)
 
     def rows_needed(self, module: Any, width: int) -> int:
-        return _rows_at(width, 3072)
+        vocabulary, _ = _sizes(_active_copy(_descendant(module, self.head)))
+        return min(_rows_at(width, 3072), _MANY_LOGITS // max(vocabulary, 1))
 
     def finding(self, model: Any) -> _Finding:
         """What a probe finds in the model as it is now."""

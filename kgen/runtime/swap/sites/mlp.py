@@ -27,6 +27,10 @@ def _looks_like_mlp(module: nn.Module) -> bool:
     return bool(homes & {"activation", "activations"}) or hasattr(module, "gate_proj")
 
 
+def _rows_for_an_mlp(kind: str, width: int) -> int:
+    return _rows_at(width, 5120 if kind.startswith("gated") else 3072)
+
+
 @dataclass(frozen=True)
 class _Mlp(_Site):
     """A chain of children, in which linear layers are fused with their activation."""
@@ -64,8 +68,7 @@ class _Mlp(_Site):
         return site
 
     def rows_needed(self, module: Any, width: int) -> int:
-        usual_rows = 5120 if self.kind.startswith("gated") else 3072
-        return _rows_at(width, usual_rows)
+        return _rows_for_an_mlp(self.kind, width)
 
     def chain(self, module: Any) -> _Chain:
         return self.in_training if module.training else self.in_evaluation

@@ -35,6 +35,11 @@ class _Site:
     arguments: ClassVar[int] = 1  # How many a call has.
 
     @classmethod
+    def is_served(cls, kernels: Any) -> bool:
+        """Whether to look for it. Without these sites, others serve their parts."""
+        return True
+
+    @classmethod
     def find(cls, module: Any, itemsize: int) -> "_Site | None":
         """Changes nothing. Raises _Unfit if the module only looks like such a site."""
         raise NotImplementedError

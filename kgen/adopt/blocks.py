@@ -1,0 +1,59 @@
+"""The cases of a block's ops. Their column `given` tells a shim what the calls hold."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kgen.cases.case import Case
+from kgen.runtime.swap.blocks.gathering import _gather_first_half, _gather_mlp, _Gathered
+from kgen.runtime.swap.blocks.reading import _table_width
+from kgen.runtime.swap.sites.block import _Block
+from kgen.runtime.swap.sites.rope import _Rope
+
+_OF_EVERY_CALL = {"weight", *(f"{x}_weight" for x in ("q", "k", "v", "gate", "up", "down"))}
+
+
+def calls_of(block: Any, site: _Block) -> Iterator[tuple[str, Case]]:
+    (first, second, _), layers = site.halves[block.training], site.mlps[block.training]
+    qkv, projection = _Gathered(), _Gathered()
+    _gather_first_half(block, first, qkv, projection)
+    queries, keys, _ = first.heights
+    given = [*_optional(qkv), *_optional(projection), "residual"]
+    given += _head_sizes(first.head_dim, keys // first.head_dim, first.rotated)
+    given += ["centered"] if first.norms[0].kind.centered else []
+    yield "block", Case(1, queries, qkv.named["q_weight"].shape[1], given=" ".join(given))
+
+    if layers:
+        call = _gather_mlp(block._modules[second.mlp], layers)
+        call.add_norm("norm", block, second.norms[0])
+        call.add_norm("post_norm", block, second.norms[1])
+        switches = ["centered"] if second.norms[0].kind.centered else []
+        if not call.reason:
+            yield layers.kind, mlp_case(call, "residual", *switches)
+
+
+def mlp_case(call: _Gathered, *more: str) -> Case:
+    gate = ["ungated"] if call.named["up_weight"] is None else []
+    given = [*_optional(call), *gate, *more] or ["nothing"]
+    inner, width = call.named["gate_weight"].shape
+    return Case(1, inner, width, given=" ".join(given))
+
+
+def rope_case(attention: Any, site: _Rope) -> Case | None:
+    """None if the attention does not name its sizes as transformers' usual one does."""
+    config, size = getattr(attention, "config", None), getattr(attention, "head_dim", None)
+    heads = getattr(config, "num_attention_heads", None)
+    if not (config and isinstance(size, int) and isinstance(heads, int)):
+        return None
+    keys = getattr(config, "num_key_value_heads", None) or heads
+    given = ["rope", *_head_sizes(size, keys, _table_width(attention))]
+    given += ["interleaved"] if site.rotation.interleaved else []
+    return Case(1, heads * size, config.hidden_size, given=" ".join(given))
+
+
+def _optional(call: _Gathered) -> list[str]:
+    return [name for name in call.named if name not in _OF_EVERY_CALL]
+
+
+def _head_sizes(size: int, keys: int, rotated: int) -> list[str]:
+    tables = ["cos", "sin", f"rotated={rotated}"] if rotated else []
+    return [*tables, f"head_dim={size}", f"kv_heads={keys}"]
