@@ -15,7 +15,7 @@ class ModelJob:
 
     target: str  # A config in models/.
     case: Case
-    choices: tuple[str, ...]  # Of fp32, lora, checkpointed, generate and liger.
+    choices: tuple[str, ...]  # Of fp32, lora, checkpointed, generate, compiled and liger.
     baselines: tuple[str, ...]  # Of unchanged, compile and liger.
     tf32 = False
 

@@ -43,6 +43,8 @@ class Side:
         if name == "liger" or (name == "kgen" and "liger" in job.choices):
             self.patches = _apply_liger(self.model, with_loss=name == "liger")
         self.report = adopt(job.config)(self.model) if name == "kgen" else None
+        if name == "kgen" and "compiled" in job.choices:
+            _compile_blocks(self.model)
         self.loss = _compiled(self.model) if name == "compile" else partial(_loss, self.model)
         generator = torch.Generator().manual_seed(0)
         shape, vocabulary = (job.case.m, job.case.n), model.config.vocab_size
@@ -76,6 +78,7 @@ class Side:
 
 
 def against_model(job: ModelJob, *, memory: bool = False) -> Iterator[Timing]:
+    torch.compiler.reset()  # Or the models' shapes would add up to its limit of recompiles.
     gc.collect()
     model = build(job)
     ours = Side(job, model, "kgen")
@@ -130,12 +133,17 @@ def _loss(model: nn.Module, tokens: Tensor) -> Tensor:
     return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def _compiled(model: Any) -> Callable[[Tensor], Tensor]:
-    """Compiles each block, and the head with its loss. Blocks that are alike share one graph."""
+def _compile_blocks(model: Any) -> None:
+    """Blocks that are alike share one graph."""
     pin_triton()
-    llama = _without_peft(model)
-    for block in llama.model.layers:
+    for block in _without_peft(model).model.layers:
         block.compile(dynamic=False)
+
+
+def _compiled(model: Any) -> Callable[[Tensor], Tensor]:
+    """Compiles each block, and the head with its loss."""
+    _compile_blocks(model)
+    llama = _without_peft(model)
     loss = partial(llama.loss_function, vocab_size=llama.config.vocab_size)
 
     @torch.compile(dynamic=False)
