@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kgen.cases.case import Case
-from kgen.runtime.swap.blocks.gathering import _gather_first_half, _gather_mlp, _Gathered
+from kgen.runtime.swap.blocks.gathering import _gather_first_half, _gather_second_half, _Gathered
 from kgen.runtime.swap.blocks.reading import _table_width
 from kgen.runtime.swap.sites.block import _Block
 from kgen.runtime.swap.sites.rope import _Rope
@@ -14,27 +14,24 @@ _OF_EVERY_CALL = {"weight", *(f"{x}_weight" for x in ("q", "k", "v", "gate", "up
 
 def calls_of(block: Any, site: _Block) -> Iterator[tuple[str, Case]]:
     (first, second, _), layers = site.halves[block.training], site.mlps[block.training]
-    qkv, projection = _Gathered(), _Gathered()
-    _gather_first_half(block, first, qkv, projection)
+    qkv, projection = _gather_first_half(block, first)
     queries, keys, _ = first.heights
     given = [*_optional(qkv), *_optional(projection), "residual"]
     given += _head_sizes(first.head_dim, keys // first.head_dim, first.rotated)
     given += ["centered"] if first.norms[0].kind.centered else []
-    yield "block", Case(1, queries, qkv.named["q_weight"].shape[1], given=" ".join(given))
+    yield "block", Case(1, queries, qkv.tensors()["q_weight"].shape[1], given=" ".join(given))
 
     if layers:
-        call = _gather_mlp(block._modules[second.mlp], layers)
-        call.add_norm("norm", block, second.norms[0])
-        call.add_norm("post_norm", block, second.norms[1])
+        call = _gather_second_half(block, second, layers)
         switches = ["centered"] if second.norms[0].kind.centered else []
         if not call.reason:
             yield layers.kind, mlp_case(call, "residual", *switches)
 
 
 def mlp_case(call: _Gathered, *more: str) -> Case:
-    gate = ["ungated"] if call.named["up_weight"] is None else []
+    gate = ["ungated"] if "up_weight" in call.options else []
     given = [*_optional(call), *gate, *more] or ["nothing"]
-    inner, width = call.named["gate_weight"].shape
+    inner, width = call.tensors()["gate_weight"].shape
     return Case(1, inner, width, given=" ".join(given))
 
 
@@ -51,7 +48,7 @@ def rope_case(attention: Any, site: _Rope) -> Case | None:
 
 
 def _optional(call: _Gathered) -> list[str]:
-    return [name for name in call.named if name not in _OF_EVERY_CALL]
+    return [name for name in call.tensors() if name not in _OF_EVERY_CALL]
 
 
 def _head_sizes(size: int, keys: int, rotated: int) -> list[str]:

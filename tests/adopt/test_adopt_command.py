@@ -42,15 +42,17 @@ def rows():
 
 def test_a_llama_gets_its_modules_a_swap_and_its_shapes(adopt, kgen):
     output = adopt(LLAMA, "--tokens 100-300")
-    assert "gated_silu: model.layers.*.mlp (2)" in output and "from app.swap import swap" in output
-    modules = "linear_cross_entropy_bf16", "swiglu_bf16", "linear_lora_bf16"
+    assert "block: model.layers.* (2)" in output and "from app.swap import swap" in output
+    modules = "linear_cross_entropy_bf16", "linear_lora_bf16"
+    modules += "mlp_bf16", "mlp_lora_bf16", "qkv_bf16", "qkv_lora_bf16"
     names = {f"{name}{end}.py" for name in modules for end in ("", "_precompile")}
     names |= {"_kgen_runtime.py", "_kgen_precompile.py", "_kgen_swap.py", "swap.py", "cases.csv"}
     assert {path.name for path in Path("app").iterdir()} == names
     assert {row["m"] for row in rows()} == {"100", "256", "300"}
     assert {(row["op"], row["n"], row["k"]) for row in rows()} == {
         ("linear_cross_entropy", "128", "64"),
-        ("swiglu", "96", "64"),
+        *((op, "96", "64") for op in ("mlp", "mlp_lora")),
+        *((op, "64", "64") for op in ("qkv", "qkv_lora")),
         *(("linear_lora", *sizes) for sizes in [("64", "64"), ("96", "64"), ("64", "96")]),
     }
     assert "all current" in kgen("check app")
@@ -60,27 +62,40 @@ def test_a_llama_gets_its_modules_a_swap_and_its_shapes(adopt, kgen):
 @pytest.mark.parametrize(
     ("config", "flags", "sites"),
     [
-        (LLAMA | {"model_type": "gemma2"}, "--no-lora", "capped_loss gated_gelu_tanh"),
-        (LLAMA | EXPERTS | {"model_type": "qwen3_moe"}, "--no-lora", "loss experts_silu"),
+        (
+            LLAMA | {"model_type": "gemma2"},
+            "--no-lora",
+            "capped_loss block mlp_gelu_tanh rope norm",
+        ),
+        (
+            LLAMA | EXPERTS | {"model_type": "qwen3_moe"},
+            "--no-lora",
+            "loss experts_silu block rope norm",
+        ),
+        (LLAMA | {"model_type": "olmo2"}, "--no-lora", "loss mlp_silu rope norm"),
         (GPT2, "--dtype FP16", "loss linear_gelu_tanh unaligned lora"),
-        (LLAMA | {"architectures": ["LlamaModel"]}, "--no-lora --dtype any", "gated_silu"),
-        ({"model_type": "vit", "num_hidden_layers": 1}, "--no-lora", "linear_gelu"),
-        (LLAMA | {"tie_word_embeddings": True}, "--weights int4", "loss int4 lora_int4"),
-        (LLAMA, "--weights fp8 --no-lora", "loss fp8"),
+        (
+            LLAMA | {"architectures": ["LlamaModel"]},
+            "--no-lora --dtype any",
+            "block mlp_silu rope norm",
+        ),
+        ({"model_type": "vit", "num_hidden_layers": 1}, "--no-lora", "mlp_gelu"),
+        (LLAMA | {"tie_word_embeddings": True}, "--weights int4", "loss int4 lora_int4 rope norm"),
+        (LLAMA, "--weights fp8 --no-lora", "loss fp8 rope norm"),
     ],
 )
 def test_each_case_fits_a_module_and_each_module_a_case(adopt, config, flags, sites):
     adopt(config, f"{flags} --tokens 1-8192")
     assert adoption().sites == tuple(sites.split())
-    targets = [Target(Path(spec.name), spec) for spec in adoption().modules.values()]
+    targets = [Target(Path(spec.name), spec) for spec in {*adoption().modules.values()}]
     sheet = read_sheet(Path("app/cases.csv"))
     assert not sheet.ignored_columns and plan_jobs(targets, sheet.cases)[1] == []
     if "experts_silu" in sites:
-        assert (sheet.cases[-1].shape, sheet.cases[0].m) == ("6x8192x32x64x2", 1)
+        assert "6x8192x32x64x2" in [case.shape for case in sheet.cases]
 
 
 def test_with_nothing_to_swap_there_is_still_a_swap(adopt):
-    config = LLAMA | {"architectures": ["LlamaModel"], "hidden_act": "mish"}
+    config = GPT2 | {"architectures": ["GPT2Model"], "activation_function": "mish"}
     output = adopt(config, "--no-lora")
     assert "nothing to swap" in output and "it uses mish" in output
     code = "import torch, swap; print(swap.swap(torch.nn.Linear(8, 8)))"
@@ -99,7 +114,7 @@ def test_a_second_adopt_says_what_it_replaces(adopt, snapshot):
     assert "no longer uses app/linear_lora_bf16.py" in output and rows()[0]["n"] == "256"
 
 
-@pytest.mark.parametrize("name", ["swap.py", "cases.csv", "_kgen_swap.py", "swiglu_bf16.py"])
+@pytest.mark.parametrize("name", ["swap.py", "cases.csv", "_kgen_swap.py", "mlp_bf16.py"])
 @pytest.mark.parametrize("is_foreign", [False, True], ids=["edited", "foreign"])
 def test_a_users_file_is_kept_unless_forced(adopt, kgen, snapshot, name, is_foreign):
     adopt(LLAMA, "--no-lora")
@@ -162,7 +177,8 @@ def test_bad_arguments_write_nothing(kgen, snapshot, monkeypatch, arguments, exi
 def test_the_cases_are_calls_that_swap_fuses(adopt):
     output = adopt(LLAMA | {"hidden_size": 576}, "--no-lora")
     assert "lm_head, from 10923 tokens" in output
-    assert [row["m"] for row in rows()] == ["10923", "16384", "32768", "18204", "36408"]
+    of_a_block = ["1", "16", "256", "2048", "16384", "32768"]
+    assert [row["m"] for row in rows()] == ["10923", "16384", "32768", *2 * of_a_block]
 
 
 @pytest.mark.parametrize(

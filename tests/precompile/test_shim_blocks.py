@@ -65,6 +65,33 @@ def test_flags_describe_the_call(apart, name, program, flags):
     assert wanted and set(wanted) <= set(found)
 
 
+def gelu_mlp(module):
+    x, options = new(M, K), {"gate_bias": new(N), "down_bias": new(K)}
+    infer_and_train(lambda: module.mlp(x, new(N, K), None, new(K, N), **options))
+
+
+def rope(module):
+    q, k = (new(4, 50, heads, HEAD).transpose(1, 2) for heads in (N // HEAD, 2))
+    cos = new(1, 50, HEAD, trains=False)
+    results = module.qkv_rope(q, k, cos, cos)
+    torch.autograd.backward(results, [torch.zeros_like(x) for x in results])
+
+
+@pytest.mark.parametrize(
+    "name, program, given",
+    [
+        ("mlp_bf16", gelu_mlp, "gate_bias down_bias ungated"),
+        ("qkv_bf16", attention, "norm_weight residual cos sin head_dim=64 kv_heads=2"),
+        ("qkv_bf16", rope, "rope cos sin head_dim=64 kv_heads=2"),
+    ],
+)
+def test_a_row_describes_the_call(apart, tmp_path, name, program, given):
+    (table := tmp_path / "cases.csv").write_text(f"m,n,k,given\n{M},{N},{K},{given}\n")
+    wanted = apart(launched, name, program)
+    found = apart(planned, name, [], cases=table, gpu="h100", backward=True)
+    assert wanted and set(wanted) <= set(found)
+
+
 @pytest.mark.parametrize(
     "name, flags, message",
     [

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kgen.runtime.drivers.block_checks import _Arguments
+from kgen.runtime.drivers.block_checks import _as_the_op_takes, _Checks
 from kgen.runtime.drivers.halves import (
     _before_last_norm,
     _BlockOptions,
@@ -23,7 +23,7 @@ from kgen.runtime.kernels.heads import _heads_gradient_kernel, _heads_kernel
 from kgen.runtime.launch.arguments import _Argument
 from kgen.runtime.planner.problems import _rounded
 from kgen.runtime.torch_ops.checks import _FLOATS, _expect, _expect_shape
-from kgen.runtime.torch_ops.gradients import _may_train, _needs_gradient
+from kgen.runtime.torch_ops.gradients import _needs_gradient
 
 _HeadConstants = collections.namedtuple(
     "_HeadConstants", "size rotated interleaved half rest"
@@ -71,31 +71,46 @@ class _QkvOp(_Half):
     name, own_tensors, groups, results, kept = "qkv", 7, (3,), 4, 2
 
     def __call__(
-        self, input: Tensor, q: tuple, k: tuple, v: tuple, norm: tuple,
+        self, is_direct: bool, input: Tensor, layers: tuple, norm: tuple,
         head_norms: tuple, tables: tuple, head_dim: int, interleaved: bool,
         norm_options: _NormOptions,
     ) -> tuple:  # fmt: skip
-        """Gives q, k, v and the input. Layers come as the arguments of add_layer."""
-        module = self.own.module
-        call = _Arguments(module, module.function, input, "q_weight", q[0])
-        kv_shape = k[0].shape[:1] + input.shape[-1:]
-        call.add_layer("q_", call.weight.shape, call.weight, *q[1:])
-        call.add_layer("k_", kv_shape, *k)
-        call.add_layer("v_", kv_shape, *v)
-        _check_heads(module.function, input, head_dim, (q[0], k[0]), *tables)
-        cast = call.input(input, norm[0])
-        tensors = (
-            cast, *call.norm("norm", norm, input.shape[2]),
-            call.expect("q_norm_weight", head_norms[0], (head_dim,)),
-            call.expect("k_norm_weight", head_norms[1], (head_dim,)),
-            *tables, *call.layers,
-        )  # fmt: skip
-        keep = module.has_backward and _may_train(*tensors)
+        """Gives q, k, v and the input."""
+        if type(head_dim) is not int:
+            raise RuntimeError(
+                f"{self.function}: head_dim must be an int, got {head_dim!r}"
+            )
+        _refuse_trained_tables(self.function, *tables)
+        cast, of_layers, scalings = _as_the_op_takes(
+            self.function, input, norm[0] is not None, layers
+        )
+        tensors = cast, *norm, *head_norms, *tables, *of_layers
+        keep = self.keeps(tensors)
         # Only a direct call can return its input, and so add up its two gradients.
-        passes = cast is input and _needs_gradient(input) and self.op.is_direct(tensors)
-        options = *norm_options, keep, passes, head_dim, bool(interleaved), True
-        results = self.op(tensors, call.scalings, *options)
+        passes = keep and is_direct and cast is input and input.requires_grad
+        options = (
+            scalings,
+            *norm_options,
+            keep,
+            passes,
+            head_dim,
+            bool(interleaved),
+            True,
+        )
+        results = self.call(is_direct, keep, tensors, options)
         return results[:4] if passes else (*results[:3], input)
+
+    def check(self, tensors: Sequence, layers: list, options: _BlockOptions) -> None:
+        input, (q, k, v), size = tensors[0], layers, options.head_dim
+        checks = _Checks(self.own.module, self.function, input, "q_weight", q.weight)
+        kv_shape = k.weight.shape[:1] + input.shape[-1:]
+        checks.layer("q_", q, q.weight.shape)
+        checks.layer("k_", k, kv_shape)
+        checks.layer("v_", v, kv_shape)
+        _check_heads(self.function, input, size, (q.weight, k.weight), *tensors[5:7])
+        checks.normed_input(*tensors[1:3])
+        checks.tensor("q_norm_weight", tensors[3], (size,))
+        checks.tensor("k_norm_weight", tensors[4], (size,))
 
     def forward(
         self, tensors: Sequence, linears: list, options: _BlockOptions
@@ -160,7 +175,7 @@ def _check_heads(
         raise RuntimeError(
             f"{function}: input must be (B, S, H), got {tuple(input.shape)}"
         )
-    if type(size) is not int or size < 2 or any(x % size or not x for x in heights):
+    if size < 2 or any(x % size or not x for x in heights):
         wanted = f"an int from 2 up that divides the heights of q and k, {heights}"
         raise RuntimeError(f"{function}: head_dim must be {wanted}, got {size!r}")
     if cos is not None or sin is not None:
@@ -183,6 +198,9 @@ def _check_tables(
     for name, x in {"cos": cos, "sin": sin}.items():
         _expect(f"{function}: {name}", x, _FLOATS, first.device)
         _expect_shape(f"{function}: {name}", x, shape)
+
+
+def _refuse_trained_tables(function: str, cos: Any, sin: Any) -> None:
     if _needs_gradient(cos, sin):
         raise RuntimeError(f"{function}: cos and sin get no gradient. Detach them")
 
@@ -194,20 +212,24 @@ class _ProjectionOp(_Half):
     before_layers = 1
 
     def __call__(
-        self, function: str, input: Tensor, layer: tuple, post_norm: tuple,
+        self, is_direct: bool, input: Tensor, layer: tuple, post_norm: tuple,
         residual: Any, norm_options: _NormOptions,
     ) -> Tensor:  # fmt: skip
-        module = self.own.module
-        call = _Arguments(module, function, input, "weight", layer[0])
-        outputs, _ = shape = call.weight.shape
-        call.add_layer("", shape, call.weight, *layer[1:])
-        tensors = (
-            call.input(input, None), call.residual(residual, outputs),
-            *call.norm("post_norm", post_norm, outputs), *call.layers,
-        )  # fmt: skip
-        keep = module.has_backward and _may_train(*tensors)
-        options = *norm_options, keep, False, 0, False, True
-        return self.op(tensors, call.scalings, *options)[0]
+        input, of_layer, scalings = _as_the_op_takes(
+            self.function, input, False, [layer]
+        )
+        tensors = input, residual, *post_norm, *of_layer
+        keep = self.keeps(tensors)
+        options = scalings, *norm_options, keep, False, 0, False, True
+        return self.call(is_direct, keep, tensors, options)[0]
+
+    def check(self, tensors: Sequence, layers: list, options: _BlockOptions) -> None:
+        (input, residual, *post_norm), weight = tensors, layers[0].weight
+        checks = _Checks(self.own.module, self.function, input, "weight", weight)
+        checks.layer("", layers[0], weight.shape)
+        checks.normed_input()
+        checks.residual(residual, weight.shape[0])
+        checks.norm("post_norm", post_norm[0], post_norm[1], weight.shape[0])
 
     def forward(
         self, tensors: Sequence, linears: list, options: _BlockOptions

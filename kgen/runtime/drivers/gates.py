@@ -75,6 +75,22 @@ def _activated(linears: _Linears, x: Tensor, keep: bool, pair: tuple) -> tuple:
     return out, gate, up, low
 
 
+def _describe_gate_gradient(ending: _Ending, operands: dict, tf32: bool) -> _Product:
+    """Its ending takes five matrices by pointers, since it would wait for each TMA."""
+    product = _describe_stack(ending, operands, "k", tf32)
+    product.problem = product.problem._replace(may_split=False)
+    # A persistent tile of 4 warps has no registers left for that.
+    product.tiles = tuple(x for x in product.tiles if x.warps == 8 or not x.persistent)
+    operands_for = product.for_tile
+
+    def for_tile(tile: _Tile) -> dict:
+        strip = min(tile.n, 64) if tile.tma else product.problem.strip(tile)
+        return operands_for(tile) | ending.matrices | {"STRIP": strip}
+
+    product.for_tile = for_tile
+    return product
+
+
 def _through_the_gate(
     down: _LinearGradients, linears: _Linears, gate: Tensor, up: Any, middle: Any
 ) -> Tensor:
@@ -93,7 +109,6 @@ def _through_the_gate(
         ending.write("d_up", d_up)
         ending.write("middle", middle)
         ending.constant("FAST", _may_approximate(plan, out.dtype))
-        product = _describe_stack(ending, operands, "k", stages.tf32)
-        product.problem = product.problem._replace(may_split=False)
+        product = _describe_gate_gradient(ending, operands, stages.tf32)
         _launch_product(product, _choose(product), stages.own.gate_gradient)
     return both

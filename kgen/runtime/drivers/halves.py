@@ -25,12 +25,11 @@ from kgen.runtime.launch.machine import _machine
 from kgen.runtime.launch.plan import _Plan
 from kgen.runtime.launch.running import _run_plan
 from kgen.runtime.launch.stages import _Recipe
-from kgen.runtime.torch_ops.gradients import _refuse_training
+from kgen.runtime.torch_ops.gradients import _may_train, _refuse_training
 from kgen.runtime.torch_ops.op import _Op
 
 _NormOptions = tuple[float, float, bool]  # eps, offset and centered.
 _LAYER = len(_Linear._fields)  # The tensors of a layer.
-_RESULTS = tuple(f"result {i}" for i in range(16))  # Their names among a call's values.
 
 # In a call of an op these follow the tensors. The first three change no plan.
 _BLOCK_OPTIONS_SCHEMA = (
@@ -127,7 +126,7 @@ def _before_last_norm(
 
 
 class _Half:
-    """An op of a block. A subclass gives these counts, `forward` and `backward`."""
+    """An op of a block. A subclass gives these counts, and what is not implemented."""
 
     name: str
     own_tensors: int  # The first is the input.
@@ -137,11 +136,11 @@ class _Half:
     kept: int  # Further results, which only backward reads.
     residual: int | None = None  # Its place among the tensors.
 
-    def __init__(self, own: _BlockKernels) -> None:
-        self.own, module = own, own.module
+    def __init__(self, own: _BlockKernels, function: str) -> None:
+        self.own, self.function, module = own, function, own.module
         self.count = self.own_tensors + sum(self.groups) * _LAYER
         self.saved = self.results + self.count + self.kept  # What backward takes.
-        self.found = self.own_tensors + 4 * len(self.groups)  # And what it gives.
+        found = self.own_tensors + 4 * len(self.groups)  # And what it gives.
 
         def schema(tensors: int, more: str, results: int) -> str:
             given = "".join(f"Tensor? t{i}, " for i in range(tensors))
@@ -157,9 +156,12 @@ class _Half:
         )  # fmt: skip
         self.gradients = _Op(
             module, f"{self.name} gradients",
-            schema(self.saved, ", bool[] needs", self.found), run=self.run_backward,
+            schema(self.saved, ", bool[] needs", found), run=self.run_backward,
             fake=self.fake_backward, flops=self.backward_flops,
         )  # fmt: skip
+
+    def check(self, tensors: Sequence, layers: list, options: _BlockOptions) -> None:
+        raise NotImplementedError
 
     def forward(
         self, tensors: Sequence, linears: list, options: _BlockOptions
@@ -172,6 +174,16 @@ class _Half:
     ) -> tuple:  # fmt: skip
         """A gradient for each own tensor, and then four for each group of layers."""
         raise NotImplementedError
+
+    def keeps(self, tensors: tuple) -> bool:
+        return self.own.module.has_backward and _may_train(*tensors)
+
+    def call(
+        self, is_direct: bool, keep: bool, tensors: tuple, options: tuple
+    ) -> tuple:
+        if not is_direct:
+            return self.op(tensors, *options)
+        return (self.op.apply if keep else self.run)(*tensors, *options)
 
     def grouped(self, values: Sequence[Any]) -> list[Sequence[Any]]:
         """Takes one value for each layer."""
@@ -188,7 +200,10 @@ class _Half:
         options, own = _BlockOptions(*settings), self.own_tensors
         grads = tensors[: 0 if needs is None else self.results]
         tensors = tensors[len(grads) :]
-        groups = self.grouped(_layers_among(tensors[own : self.count]))
+        layers = _layers_among(tensors[own : self.count])
+        if needs is None:
+            self.check(tensors[:own], layers, options)
+        groups = self.grouped(layers)
         linears = [
             _Linears(stages, [x for x in group if x.weight is not None], names)
             for group, names in zip(groups, self.grouped(_SCALINGS), strict=True)
@@ -214,27 +229,21 @@ class _Half:
         recipe = _Recipe(_Plan(self.own.module, device))
         stand_ins = [recipe.given(i, x) for i, x in enumerate(tensors)]
         stages = _Stages(self.own, recipe, tf32)
-        results = self.in_stages(stages, stand_ins, settings, needs)
-        recipe.rename(dict(zip(_RESULTS, results, strict=False)), is_pointer=False)
-        return recipe.plan
+        return recipe.finish(self.in_stages(stages, stand_ins, settings, needs))
 
-    def planned(
-        self, tensors: Sequence, options: Sequence, needs: Any, results: int
-    ) -> tuple:
+    def planned(self, tensors: Sequence, options: Sequence, needs: Any) -> tuple:
         values = dict(zip(_SCALINGS, options[0], strict=False))
         values["eps"], values["offset"] = options[1:3]
         tf32 = self.own.float32 is not None and _machine.allows_tf32()
         facts = options[3:], needs, tf32
-        _run_plan(self.plan, dict(enumerate(tensors)), facts, values)
-        return tuple(map(values.get, _RESULTS[:results]))
+        return _run_plan(self.plan, dict(enumerate(tensors)), facts, values)["results"]
 
     def run(self, *arguments: Any) -> tuple:
-        tensors, options = arguments[: self.count], arguments[self.count :]
-        return self.planned(tensors, options, None, self.results + self.kept)
+        return self.planned(arguments[: self.count], arguments[self.count :], None)
 
     def run_backward(self, *arguments: Any) -> tuple:
         tensors, options = arguments[: self.saved], arguments[self.saved : -1]
-        return self.planned(tensors, options, tuple(arguments[-1]), self.found)
+        return self.planned(tensors, options, tuple(arguments[-1]))
 
     def save(self, ctx: Any, inputs: tuple, output: tuple) -> None:
         tensors = list(inputs[: self.count])

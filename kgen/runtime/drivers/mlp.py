@@ -1,13 +1,11 @@
 """An MLP with its norms and its residual"""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from kgen.runtime.drivers.block_checks import _Arguments
+from kgen.runtime.drivers.block_checks import _as_the_op_takes, _Checks
 from kgen.runtime.drivers.gates import _activated, _pair_in_memory, _through_the_gate
 from kgen.runtime.drivers.halves import (
     _LAYER,
@@ -22,7 +20,6 @@ from kgen.runtime.drivers.halves import (
     _NormOptions,
 )
 from kgen.runtime.drivers.linears import _LinearGradients, _reads_input
-from kgen.runtime.torch_ops.gradients import _may_train
 from kgen.runtime.torch_ops.recomputing import _ends_a_second_run
 
 
@@ -32,42 +29,39 @@ class _MlpOp(_Half):
     name, own_tensors, groups, kept, residual = "mlp", 6, (2, 1), 5, 5
 
     def __call__(
-        self, input: Tensor, gate: tuple, up: tuple, down: tuple, norm: tuple,
+        self, is_direct: bool, input: Tensor, layers: tuple, norm: tuple,
         post_norm: tuple, residual: Any, norm_options: _NormOptions,
     ) -> Tensor:  # fmt: skip
-        """Each layer comes as the arguments of _Arguments.add_layer."""
-        module = self.own.module
-        call = _Arguments(module, module.function, input, "gate_weight", gate[0])
-        inner, width = shape = call.weight.shape
-        outputs = down[0].shape[0] if down[0].dim() else 0
-        call.add_layer("gate_", shape, call.weight, *gate[1:])
-        call.add_layer("up_", shape, *up)
-        call.add_layer("down_", (outputs, inner), *down)
-        residual, input = call.residual(residual, outputs), call.input(input, norm[0])
+        input, of_layers, scalings = _as_the_op_takes(
+            self.function, input, norm[0] is not None, layers
+        )
         adds_input = residual is input
-        tensors = (
-            input, *call.norm("norm", norm, width),
-            *call.norm("post_norm", post_norm, outputs),
-            None if adds_input else residual, *call.layers,
-        )  # fmt: skip
-        keep = module.has_backward and _may_train(*tensors)
-        is_read = not keep or post_norm[0] is not None or self.is_read(tensors)
-        options = *norm_options, keep, adds_input, 0, False, is_read
-        result = self.op(tensors, call.scalings, *options)[0]
+        tensors = input, *norm, *post_norm, None if adds_input else residual, *of_layers
+        keep, is_read = self.keeps(tensors), True
+        if keep and is_direct and post_norm[0] is None:  # Which would need its input.
+            is_read = not _ends_a_second_run(lambda: self.count_saved(tensors))
+        options = scalings, *norm_options, keep, adds_input, 0, False, is_read
+        result = self.call(is_direct, keep, tensors, options)[0]
         if not is_read:
-            raise RuntimeError(f"{module.function}: a checkpoint's second run went on")
+            raise RuntimeError(f"{self.function}: a checkpoint's second run went on")
         return result
+
+    def check(self, tensors: Sequence, layers: list, options: _BlockOptions) -> None:
+        input, (gate, up, down) = tensors[0], layers
+        checks = _Checks(
+            self.own.module, self.function, input, "gate_weight", gate.weight
+        )
+        outputs = down.weight.shape[0] if down.weight.dim() else 0
+        checks.layer("gate_", gate, gate.weight.shape)
+        checks.layer("up_", up, gate.weight.shape)
+        checks.layer("down_", down, (outputs, gate.weight.shape[0]))
+        checks.residual(input if options.adds_input else tensors[5], outputs)
+        checks.normed_input(*tensors[1:3])
+        checks.norm("post_norm", tensors[3], tensors[4], outputs)
 
     def run(self, *arguments: Any) -> tuple:
         gate, up = arguments[self.own_tensors], arguments[self.own_tensors + _LAYER]
         return super().run(*arguments, _pair_in_memory(gate, up))
-
-    def is_read(self, tensors: tuple) -> bool:
-        """Not if a checkpoint runs this again only for what it saves."""
-        if torch.compiler.is_compiling():
-            return True
-        is_last = _ends_a_second_run(functools.partial(self.count_saved, tensors))
-        return not (is_last and self.op.is_direct(tensors))
 
     def count_saved(self, tensors: Sequence) -> int:
         """Backward gets these tensors but the residual, each product and each `low`."""

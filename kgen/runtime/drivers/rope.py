@@ -6,7 +6,12 @@ import torch
 import triton
 from torch import Tensor
 
-from kgen.runtime.drivers.attention import _check_tables, _head_constants, _table_views
+from kgen.runtime.drivers.attention import (
+    _check_tables,
+    _head_constants,
+    _refuse_trained_tables,
+    _table_views,
+)
 from kgen.runtime.kernels.heads import _rope_kernel
 from kgen.runtime.launch.plan import _Module, _Plan
 from kgen.runtime.launch.running import _run_plan
@@ -25,30 +30,33 @@ class _RopeOp:
         )
         self.op = _Op(
             module, "rope", f"({given}) -> (Tensor, Tensor)",
-            run=self.run, fake=self.new_results, save=self.save,
+            run=self.run, fake=self.fake, save=self.save,
             derivative=self.differentiate, results=2,
         )  # fmt: skip
 
     def __call__(
         self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
     ) -> tuple[Tensor, Tensor]:
+        _refuse_trained_tables(self.function, cos, sin)
+        return self.op((q, k, cos, sin), bool(interleaved), False)
+
+    def check(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
         for name, x in {"q": q, "k": k}.items():
-            if x.dtype not in _FLOATS or x.device != q.device:
-                _expect(f"{self.function}: {name}", x, _FLOATS, q.device)
+            _expect(f"{self.function}: {name}", x, _FLOATS, q.device)
         if q.dim() != 4 or (k.shape[:1], k.shape[2:]) != (q.shape[:1], q.shape[2:]):
             wanted = "q and k must be (B, heads, S, head_dim), with any heads"
             got = f"got {tuple(q.shape)} and {tuple(k.shape)}"
             raise RuntimeError(f"{self.function}: {wanted}, {got}")
         _check_tables(self.function, q, q.shape[2], q.shape[3], cos, sin)
-        return self.op((q, k, cos, sin), bool(interleaved), False)
 
-    def new_results(self, q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    def fake(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *_: bool) -> tuple:
+        self.check(q, k, cos, sin)
         return torch.empty_like(q), torch.empty_like(k)
 
     def run(
         self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *options: bool
     ) -> Any:
-        q_out, k_out = results = self.new_results(q, k)
+        q_out, k_out = results = torch.empty_like(q), torch.empty_like(k)
         tensors = {
             "q": q,
             "k": k,
@@ -63,6 +71,7 @@ class _RopeOp:
     def plan(self, *arguments: Any) -> _Plan:
         *heads, cos, sin, interleaved, back = arguments
         q, k = heads[:2]
+        self.check(q, k, cos, sin)
         batch, _, length, size = q.shape
         named: dict[str, Any] = {
             "tokens": batch * length,

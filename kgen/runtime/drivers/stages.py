@@ -115,7 +115,7 @@ class _Stages:
         """The plan, if there is one, in which these tensors now have these names."""
         if self.recipe is None:
             return None
-        self.recipe.rename(tensors, is_pointer=True)
+        self.recipe.rename(tensors)
         return self.recipe.plan
 
     def launch(self, kernel: Any, programs: int, options: dict, **named: Any) -> None:

@@ -32,6 +32,9 @@ class _Argument:
         self.name, self.sizes, self.block = name, sizes, block
         self.facts = type(self), name, block
 
+    def rename(self, aliases: dict) -> None:
+        self.name = aliases.get(self.name, self.name)
+
     def bind(self, values: dict, sizes: _Sizes) -> Any:
         return values[self.name]
 

@@ -11,7 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
-from kgen.runtime.launch.arguments import _ByPointer
+from kgen.runtime.launch.arguments import _Argument, _ByPointer
 from kgen.runtime.launch.machine import _machine
 from kgen.runtime.launch.steps import _Allocate, _CopyRows, _Derive, _Launch, _Step
 from kgen.runtime.planner.problems import _Problem, _rounded
@@ -39,6 +39,7 @@ class _Plan:
         self.steps: list[_Step] = []
         self.problems: list[_Problem] = []  # What the planner was asked.
         self.options = {"enable_fp_fusion": True}  # For Triton's compiler.
+        self.aliases: dict[str, Any] = {}  # Where the call's values have other names.
 
     def allocate(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Returns a meta tensor, to stand for the one that each call allocates."""
@@ -59,6 +60,8 @@ class _Plan:
         for name in kernel.arg_names:
             value = named[name]
             args.append(_ByPointer(name, value) if isinstance(value, Tensor) else value)
+            if isinstance(args[-1], _Argument):
+                args[-1].rename(self.aliases)
         launch = _Launch(
             kernel, programs, self.options | options, args, self.device.index
         )

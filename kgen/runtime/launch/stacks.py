@@ -34,8 +34,12 @@ def _starts(weights: Sequence[Tensor]) -> list[int]:
 class _PairByTma(_ByTma):
     """One descriptor for two weights, of which the second lies later in memory."""
 
+    def rename(self, aliases: dict) -> None:
+        super().rename(aliases)
+        self.second = aliases["second_weight"]
+
     def bind(self, values: dict, sizes: _Sizes) -> Any:
-        first, second = values["first_weight"], values["second_weight"]
+        first, second = values[self.name], values[self.second]
         apart = (second.data_ptr() - first.data_ptr()) // first.itemsize
         return _Descriptor(first, (*sizes[:3], apart, *sizes[4:]), self.block)
 

@@ -18,15 +18,14 @@ from kgen.runtime.launch.ranges import _stand_in
 from kgen.runtime.launch.steps import _Allocate, _Step
 
 
-class _Rename(_Step):
-    """Gives values the names by which the next kernel, or the caller, asks for them."""
+class _Results(_Step):
+    """Gathers some of the call's values. None stays None."""
 
-    def __init__(self, pairs: tuple[tuple[str, Any], ...]) -> None:
-        self.facts = pairs
+    def __init__(self, names: tuple) -> None:
+        self.facts = names
 
     def run(self, values: dict, sizes: _Sizes) -> None:
-        for new, old in self.facts:
-            values[new] = values[old]
+        values["results"] = tuple(map(values.get, self.facts))
 
 
 class _View(_Step):
@@ -84,10 +83,15 @@ class _Recipe:
         self.plan.steps.append(_View(view, name, x, offset))
         return view
 
-    def rename(self, tensors: dict[str, Any], is_pointer: bool) -> None:
+    def rename(self, tensors: dict[str, Any]) -> None:
+        """The next launches may ask for the tensors by these names."""
         given = [(new, x) for new, x in tensors.items() if x is not None]
-        pairs = tuple((new, self.name(x, is_pointer)) for new, x in given)
-        self.plan.steps.append(_Rename(pairs))
+        self.plan.aliases = {new: self.name(x, is_pointer=True) for new, x in given}
+
+    def finish(self, results: Sequence[Any]) -> _Plan:
+        names = tuple(None if x is None else self.name(x) for x in results)
+        self.plan.steps.append(_Results(names))
+        return self.plan
 
     def call(self, function: Callable, tensors: Sequence[Tensor]) -> None:
         names = tuple(map(self.name, tensors))

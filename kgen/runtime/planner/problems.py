@@ -104,6 +104,11 @@ class _Problem(NamedTuple):
             if stages >= 2:
                 yield tile._replace(stages=stages)
 
+    def shortens(self, tiles: int, pieces: float) -> bool:
+        """Whether cutting these tiles into pieces leaves the busiest SM less to do."""
+        cut, whole = (math.ceil(x * tiles / self.gpu.sms) for x in (pieces, 1))
+        return pieces in (2, 4) and cut < pieces * whole
+
     def schedules(self, tiles: Sequence[_Tile]) -> Iterator[_Schedule]:
         tiles = list(self.fitted(tiles))
         for tile in tiles:
@@ -112,7 +117,7 @@ class _Problem(NamedTuple):
             if whole and rest:
                 for tail in tiles:
                     is_alike = tail.m == tile.m and tail.tma == tile.tma
-                    if is_alike and tile.n / tail.n in (2, 4):
+                    if is_alike and self.shortens(rest, pieces=tile.n / tail.n):
                         yield _Schedule(tile, tail=tail)
             # After many waves a split gains too little to be worth its scratch memory.
             if self.may_split and rest and whole <= 2 * wave and tile.n % 32 == 0:

@@ -56,6 +56,9 @@ class _Swap:
         self.is_undone = False
         self.classes: dict[tuple, type] = {}  # Like layers share one, and so a graph.
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.examined: weakref.WeakKeyDictionary = (
+            weakref.WeakKeyDictionary()
+        )  # Blocks.
         self.counts: dict[tuple[str, str | None], int] = {}  # By kind and reason.
         self.count = _counter(self.counts)
 

@@ -3,12 +3,24 @@
 import copy
 import pickle
 import sys
+import weakref
 
 import pytest
 import torch
 from families import tiny_model
 from support import DEVICE
-from swapping import assert_as_accurate, assert_same, batch, results, step, swap
+from swapping import (
+    assert_as_accurate,
+    assert_same,
+    batch,
+    gradients,
+    load_swap,
+    results,
+    step,
+    swap,
+)
+
+from kgen.runtime import tools
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:swap")]
 
@@ -32,6 +44,10 @@ def swapped(model, dtype="fp32", **options):
     return swap(model, SITES, dtype, loss=False, **options)
 
 
+def load_runtime():
+    return sys.modules[load_swap(SITES).__globals__["_KERNELS"]["block"].__module__]
+
+
 def adapted(model, **options):
     peft = pytest.importorskip("peft")
     usual = {"target_modules": "all-linear", "lora_alpha": 4, "init_lora_weights": False}
@@ -40,9 +56,12 @@ def adapted(model, **options):
 
 
 def assert_unchanged(model, change=lambda model: None):
-    """`change` comes after the swap. Returns the report."""
+    """`change` comes after the swap and a first call, which is not counted. Gives the report."""
     unswapped = copy.deepcopy(model)
     report = swapped(model)
+    with tools._replaced(load_runtime(), launch=lambda *_: None):
+        model.train()(batch()["input_ids"])
+    report._swap.counts.clear()
     for each in model, unswapped:
         change(each)
     assert_same(results(model), results(unswapped))
@@ -153,6 +172,30 @@ def test_a_later_change_has_its_effect(path, value):
     assert report.stepped_aside
 
 
+def test_a_replaced_layer_is_used_and_the_old_one_is_freed():
+    def replace(model):
+        attention = model.model.layers[0].self_attn
+        old = weakref.ref(attention.v_proj.weight)
+        attention.v_proj = copy.deepcopy(attention.k_proj)
+        attention.q_proj.bias = torch.nn.Parameter(attention.q_proj.weight.detach().sum(1))
+        assert old() is None
+
+    assert assert_unchanged(built(), replace).fused["block"] == 2
+
+
+def test_a_hook_that_comes_between_a_checkpoints_runs_does_no_harm():
+    model = built().train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    expected = step(model)
+    swapped(model)
+    model.zero_grad()
+    loss = model(**batch()).loss
+    for part in model.model.layers[0].modules():
+        part.register_forward_hook(lambda *_: None)
+    loss.backward()
+    assert_same({"loss": loss.detach(), **gradients(model)}, expected)
+
+
 @pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "rotate_half"])
 def test_a_later_patch_of_rope_has_its_effect(monkeypatch, name):
     patches = {"apply_rotary_pos_emb": lambda q, k, *_: (2 * q, k), "rotate_half": torch.neg}
@@ -174,6 +217,13 @@ def test_a_later_patch_of_rope_has_its_effect(monkeypatch, name):
 def test_adapters_are_fused_with_the_block(family, options):
     report = assert_unchanged(adapted(built(family), **options))
     assert report.fused == {"block": 2, "mlp_silu": 2}
+
+
+def test_a_later_scaling_has_its_effect():
+    def rescale(model):
+        model.base_model.model.model.layers[0].mlp.up_proj.set_scale("default", 3.0)
+
+    assert assert_unchanged(adapted(built()), rescale).fused == {"block": 2, "mlp_silu": 2}
 
 
 def test_adapters_may_come_after_the_swap():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from kgen.runtime.swap.blocks.reading import _FirstHalf, _NormAt
+from kgen.runtime.swap.blocks.reading import _FirstHalf, _NormAt, _SecondHalf
 from kgen.runtime.swap.calls import _obstacle, _Swap
 from kgen.runtime.swap.layers import (
     _has_weight,
@@ -19,7 +19,6 @@ from kgen.runtime.swap.reads import _change, _without_layers
 from kgen.runtime.swap.sites.lora import (
     _adapter_flaw,
     _adapters,
-    _held,
     _is_pefts_own,
     _lora_layers,
 )
@@ -49,90 +48,109 @@ def _mlp_layers(mlp: Any, training: bool) -> _MlpLayers | None:
     return _MlpLayers(kind, steps[0], steps[1], _own_forward(mlp), reads)
 
 
-class _Gathered:
-    """The keywords of one call of an op, and the first reason not to make it."""
+def _holder(module: Any, name: str) -> dict:
+    """The dict that holds this tensor. FSDP1 keeps it as a plain attribute."""
+    if name in module._parameters:
+        return module._parameters
+    return module._buffers if name in module._buffers else module.__dict__
 
-    def __init__(self) -> None:
-        self.named: dict[str, Any] = {}
+
+class _Gathered:
+    """The keywords of an op's calls, and the first reason not to make them.
+
+    It knows where each tensor is held, and each call reads it from there.
+    """
+
+    def __init__(self, kind: str, norm: _NormAt | None = None) -> None:
+        """`norm` gives the options of every norm in the call."""
+        self.kind = kind
+        self.reason: str | None = None
+        self.weights: dict[str, tuple[dict, str]] = {}
+        self.adapters: dict[str, tuple[dict, str]] = {}
+        # Tensors that hold several layers' rows: those layers' keywords, and heights.
+        self.cuts: list[tuple[list[str], Any]] = []
         self.scalings: list[float] = []
         self.dropouts: list[float] = []
-        self.adapters: dict[str, Tensor] = {}
-        self.reason: str | None = None
+        self.options: dict[str, Any] = {}
+        if norm is not None:
+            eps, offset, centered, _ = norm.kind
+            self.options = {"eps": eps, "norm_offset": offset, "centered": centered}
 
     def add_norm(self, name: str, owner: Any, norm: _NormAt | None) -> None:
-        if norm is not None:
-            module = owner._modules[norm.name]
-            self.named[f"{name}_weight"] = _held(module, "weight")
-            if norm.kind.has_bias:
-                self.named[f"{name}_bias"] = _held(module, "bias")
+        if norm is not None and (module := owner._modules.get(norm.name)) is not None:
+            for key in ("weight", "bias") if norm.kind.has_bias else ("weight",):
+                self.weights[f"{name}_{key}"] = _holder(module, key), key
 
     def add_layer(
         self, layer: Any, prefixes: tuple[str, ...], heights: Any = None
     ) -> None:
         """One layer may stand for several of the op's, whose `heights` divide it."""
-        is_adapted = type(layer) is not nn.Linear and _is_lora(layer)
-        if reason := _adapted_flaw(layer) if is_adapted else _layer_flaw(layer):
-            self.reason = self.reason or reason
+        is_adapted = _is_lora(layer)
+        reason = _adapted_flaw(layer) if is_adapted else _layer_flaw(layer)
+        self.reason = self.reason or reason
+        # A checkpoint's second run is fused as its first was, even if a hook has come.
+        base = layer._modules.get("base_layer") if is_adapted else layer
+        if not _is_plain_linear(base) or (is_adapted and len(_adapters(layer)) != 1):
             return
+
+        def add(found: dict, keyword: str, linear: Any, key: str) -> None:
+            if (holder := _holder(linear, key)).get(key) is not None:
+                found[prefixes[0] + keyword] = holder, key
+                if len(prefixes) > 1:
+                    self.cuts.append(([each + keyword for each in prefixes], heights))
+
         scaling, dropout = 1.0, 0.0
         if is_adapted:
             name = _adapters(layer)[0]
-            base, a, b = _lora_layers(layer, name)
-            _share_out(self.adapters, prefixes, "lora_b", _held(b, "weight"), heights)
+            _, a, b = _lora_layers(layer, name)
+            add(self.adapters, "lora_b", b, "weight")
             for prefix in prefixes:
-                self.adapters[f"{prefix}lora_a"] = _held(a, "weight")
+                self.adapters[f"{prefix}lora_a"] = _holder(a, "weight"), "weight"
             dropping = layer._modules["lora_dropout"][name]
             dropout = getattr(dropping, "p", 0.0) if dropping.training else 0.0
-            layer, scaling = base, layer.scaling[name]
-        _share_out(self.named, prefixes, "weight", _held(layer, "weight"), heights)
-        _share_out(self.named, prefixes, "bias", _held(layer, "bias"), heights)
+            scaling = layer.scaling[name]
+            self.options |= {"scaling": self.scalings, "dropout": self.dropouts}
+        add(self.weights, "weight", base, "weight")
+        add(self.weights, "bias", base, "bias")
         self.scalings += [scaling] * len(prefixes)
         self.dropouts += [dropout] * len(prefixes)
 
-    def obstacle(self, swap: _Swap, kind: str, x: Any) -> str | None:
-        if self.reason:
-            return self.reason
-        if self.kernel_name(kind) not in swap.kernels:
-            return f"swap.py has no module for {self.kernel_name(kind)}"
-        adapters = [*self.adapters.values()]
-        return _obstacle(swap.dtypes, x, *self.named.values(), adapters=adapters)
+    @property
+    def kernel(self) -> str:
+        return f"{self.kind}_lora" if self.adapters else self.kind
 
-    def kernel_name(self, kind: str) -> str:
-        return f"{kind}_lora" if self.adapters else kind
+    def obstacle(self, swap: _Swap, x: Any, *others: "_Gathered") -> str | None:
+        """Why this call or one of the others cannot be made."""
+        weights, adapters = [], []
+        for call in self, *others:
+            if call.reason:
+                return call.reason
+            if call.kernel not in swap.kernels:
+                return f"swap.py has no module for {call.kernel}"
+            weights += [holder[key] for holder, key in call.weights.values()]
+            if call.adapters:
+                adapters += [holder[key] for holder, key in call.adapters.values()]
+        return _obstacle(swap.dtypes, x, *weights, adapters=adapters)
 
-    def run(self, swap: _Swap, kind: str, x: Tensor, norm: Any, **more: Any) -> Any:
-        """`norm` gives the options of every norm in the call."""
-        if self.adapters:
-            more |= {
-                "scaling": self.scalings,
-                "dropout": self.dropouts,
-                **self.adapters,
-            }
-        if norm is not None:
-            eps, offset, centered, _ = norm.kind
-            more |= {"eps": eps, "norm_offset": offset, "centered": centered}
-        return swap.kernels[self.kernel_name(kind)](x, **self.named, **more)
+    def tensors(self) -> dict[str, Any]:
+        places = self.weights | self.adapters if self.adapters else self.weights
+        named = {name: holder[key] for name, (holder, key) in places.items()}
+        for names, heights in self.cuts:
+            whole = named[names[0]]
+            parts = whole.split(heights) if heights else whole.chunk(len(names))
+            named |= dict(zip(names, parts, strict=True))
+        return named
 
-
-def _share_out(
-    named: dict, prefixes: tuple[str, ...], name: str, x: Any, heights: Any
-) -> None:
-    """Gives each prefix its rows of x. Without heights, they are equally many."""
-    if x is None:
-        return
-    if len(prefixes) == 1 or type(x) not in (Tensor, nn.Parameter):  # That is refused.
-        named[prefixes[0] + name] = x
-        return
-    parts = x.split(heights) if heights else x.chunk(len(prefixes))
-    for prefix, part in zip(prefixes, parts, strict=False):
-        named[prefix + name] = part
+    def run(self, swap: _Swap, x: Tensor, **more: Any) -> Any:
+        return swap.kernels[self.kernel](x, **self.tensors(), **self.options, **more)
 
 
 def _layer_flaw(layer: Any) -> str | None:
     """Why a kernel cannot do this layer's work in its place."""
-    if reason := _watcher(layer):
-        return f"a layer in it {reason}"
-    return None if _is_plain_linear(layer) else "a layer in it is no linear one"
+    if not _is_plain_linear(layer):
+        return "a layer in it is no linear one"
+    reason = _watcher(layer)
+    return reason and f"a layer in it {reason}"
 
 
 def _adapted_flaw(layer: Any) -> str | None:
@@ -154,11 +172,13 @@ def _is_plain_linear(layer: Any) -> bool:
     return isinstance(layer, nn.Linear) and _is_linear(layer) and _has_weight(layer)
 
 
-def _gather_first_half(
-    block: Any, half: _FirstHalf, qkv: _Gathered, last: _Gathered
-) -> None:
+def _gather_first_half(block: Any, half: _FirstHalf) -> tuple[_Gathered, _Gathered]:
+    qkv, last = (
+        _Gathered("block", half.norms[0]),
+        _Gathered("projection", half.norms[1]),
+    )
     attention, prefixes = block._modules[half.attention], ("q_", "k_", "v_")
-    layers = [attention._modules[name] for name in half.layers]
+    layers = [attention._modules.get(name) for name in half.layers]
     if len(layers) == 1:
         qkv.add_layer(layers[0], prefixes, half.heights)
     else:
@@ -167,33 +187,36 @@ def _gather_first_half(
     qkv.add_norm("norm", block, half.norms[0])
     qkv.add_norm("q_norm", attention, half.head_norms[0])
     qkv.add_norm("k_norm", attention, half.head_norms[1])
-    last.add_layer(attention._modules[half.projection], ("",))
+    qkv.options |= {"head_dim": half.head_dim, "return_input": True}
+    last.add_layer(attention._modules.get(half.projection), ("",))
     last.add_norm("post_norm", block, half.norms[1])
+    return qkv, last
 
 
-def _mlp_flaw(mlp: Any, layers: _MlpLayers) -> str | None:
-    """Why a block cannot leave out the call of its MLP."""
-    if _own_forward(mlp) is not layers.forward:
-        return "its MLP was replaced"
-    reason = _watcher(mlp)
-    return reason and f"its MLP {reason}"
-
-
-def _gather_mlp(mlp: Any, layers: _MlpLayers) -> _Gathered:
-    call = _Gathered()
+def _gather_mlp(mlp: Any, layers: _MlpLayers, norm: _NormAt | None = None) -> _Gathered:
+    call, prefixes = _Gathered(layers.kind, norm), ("gate_", "up_")
     call.reason = _change(mlp, layers.reads)
-    if call.reason:
-        return call
-
-    first, prefixes = [mlp._modules[x] for x in layers.first.layers], ("gate_", "up_")
+    first = [mlp._modules.get(name) for name in layers.first.layers]
     if layers.first.halves:  # One layer holds both.
         call.add_layer(first[0], tuple(prefixes[i] for i in layers.first.halves))
     else:
         for layer, prefix in zip(first, prefixes, strict=False):
             call.add_layer(layer, (prefix,))
-    if "up_weight" not in call.named:
-        call.named["up_weight"] = None
-        call.scalings.append(1.0)
-        call.dropouts.append(0.0)
-    call.add_layer(mlp._modules[layers.down], ("down_",))
+        if len(first) == 1:
+            call.options["up_weight"] = None
+            call.scalings.append(1.0)
+            call.dropouts.append(0.0)
+    call.add_layer(mlp._modules.get(layers.down), ("down_",))
+    return call
+
+
+def _gather_second_half(block: Any, half: _SecondHalf, layers: _MlpLayers) -> _Gathered:
+    mlp = block._modules[half.mlp]
+    call = _gather_mlp(mlp, layers, half.norms[0])
+    if _own_forward(mlp) is not layers.forward:
+        call.reason = "its MLP was replaced"
+    elif reason := _watcher(mlp):
+        call.reason = f"its MLP {reason}"
+    call.add_norm("norm", block, half.norms[0])
+    call.add_norm("post_norm", block, half.norms[1])
     return call

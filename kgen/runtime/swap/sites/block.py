@@ -7,15 +7,15 @@ projection. Where a half steps aside, the block's children run, and may be sites
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from kgen.runtime.swap.blocks.gathering import (
     _gather_first_half,
-    _gather_mlp,
+    _gather_second_half,
     _Gathered,
-    _mlp_flaw,
     _mlp_layers,
     _MlpLayers,
 )
@@ -27,11 +27,18 @@ from kgen.runtime.swap.blocks.trace import (
     _parameters_of,
     _plain_forward,
 )
+from kgen.runtime.swap.blocks.watch import _Watch
 from kgen.runtime.swap.calls import _FEW_ROWS, _has_few_rows, _Swap
 from kgen.runtime.swap.install import _owner_of
 from kgen.runtime.swap.layers import _own_forward, _Unfit, _variable
 from kgen.runtime.swap.reads import _change, _probing
 from kgen.runtime.swap.sites.site import _NEW_FORWARD, _OTHER_ARGUMENTS, _Owner, _Site
+
+
+class _Calls(NamedTuple):
+    qkv: _Gathered
+    projection: _Gathered
+    mlp: _Gathered | None
 
 
 @dataclass(frozen=True)
@@ -74,20 +81,46 @@ class _Block(_Site):
     def call(
         self, owner: _Owner, module: Any, forward: Callable, args: tuple, kwargs: dict
     ) -> Any:
-        halves, values = self.halves[module.training], self.bind(args, kwargs)
-        calls = _Gathered(), _Gathered()
-        reason = _OTHER_ARGUMENTS if values is None else self.flaw(module, values)
-        if values and not reason:
-            _gather_first_half(module, halves.first, *calls)
-            x = values[self.defaults[0][0]]
-            reason = calls[0].obstacle(owner.swap, "block", x)
-            reason = reason or calls[1].obstacle(owner.swap, "projection", x)
+        values, calls = self.bind(args, kwargs), self.calls(owner.swap, module)
+        x = values and values[self.defaults[0][0]]
+        reason = self.flaw(module, values) if values else _OTHER_ARGUMENTS
+        reason = reason or calls.qkv.obstacle(owner.swap, x, calls.projection)
         reason = owner.decide(module, reason)
         owner.count(reason)
         if reason or not values:
             return forward(module, *args, **kwargs)
-        x = self.first_half(owner.swap, module, values, *calls)
-        return self.second_half(owner, module, x)
+        x = self.first_half(owner.swap, module, values, calls)
+        return self.second_half(owner, module, x, calls.mlp)
+
+    def calls(self, swap: _Swap, module: Any) -> _Calls:
+        """As the block's children are now."""
+        if torch.compiler.is_dynamo_compiling():
+            return self.gather(module)
+        earlier = swap.examined.get(module)
+        if earlier and earlier[0] == module.training and earlier[1].finds_no_change():
+            return earlier[2]
+        swap.examined.pop(module, None)
+        calls = self.gather(module)
+        if not any(call and call.reason for call in calls):
+            watch = self.watch(module, forget=lambda _: swap.examined.clear())
+            if watch.is_reliable:
+                swap.examined[module] = module.training, watch, calls
+        return calls
+
+    def gather(self, module: Any) -> _Calls:
+        halves, layers = self.halves[module.training], self.mlps[module.training]
+        qkv, projection = _gather_first_half(module, halves.first)
+        qkv.reason = _change(module, halves.reads) or qkv.reason
+        mlp = layers and _gather_second_half(module, halves.second, layers)
+        return _Calls(qkv, projection, mlp)
+
+    def watch(self, module: Any, forget: Callable) -> _Watch:
+        halves, layers = self.halves[module.training], self.mlps[module.training]
+        mlp, reads = module._modules[halves.second.mlp], [(module, halves.reads)]
+        children = [x for x in module.children() if layers or x is not mlp]
+        parts = [part for child in children for part in child.modules()]
+        reads += [(mlp, layers.reads)] if layers else []
+        return _Watch(module, parts, reads, forget)
 
     def bind(self, args: tuple, kwargs: dict) -> dict[str, Any] | None:
         """The value of each parameter, and the other keywords in an entry of theirs."""
@@ -117,17 +150,16 @@ class _Block(_Site):
             return "its tables for RoPE are unusual"
         if width and not _fit_for_rope(tables, (*x.shape[:2], width), x.device):
             return "its tables for RoPE are unusual"
-        return _change(module, halves.reads)
+        return None
 
     def first_half(
-        self, swap: _Swap, module: Any, values: dict, qkv: _Gathered, last: _Gathered
+        self, swap: _Swap, module: Any, values: dict, calls: _Calls
     ) -> Tensor:
         half, x = self.halves[module.training].first, values[self.defaults[0][0]]
         attention = module._modules[half.attention]
         values["cos"], values["sin"] = values["position_embeddings"]
-        options = {"cos": values["cos"], "sin": values["sin"]} if half.rotated else {}
-        options |= {"head_dim": half.head_dim, "return_input": True}
-        q, k, v, x = qkv.run(swap, "block", x, half.norms[0], **options)
+        tables = {"cos": values["cos"], "sin": values["sin"]} if half.rotated else {}
+        q, k, v, x = calls.qkv.run(swap, x, **tables)
         if half.cache and values[half.cache] is not None:
             # Read only here, so that compiled blocks can share a graph in training.
             values["layer_idx"] = attention.layer_idx
@@ -138,20 +170,18 @@ class _Block(_Site):
         attend = table.get_interface(implementation, half.eager_attention)
         args, kwargs = half.attend.filled(values)
         mixed = attend(attention, q, k, v, *args, **kwargs)[0].flatten(2)
-        return last.run(swap, "projection", mixed, half.norms[1], residual=x)
+        return calls.projection.run(swap, mixed, residual=x)
 
-    def second_half(self, owner: _Owner, module: Any, x: Tensor) -> Tensor:
-        half, layers = self.halves[module.training].second, self.mlps[module.training]
+    def second_half(
+        self, owner: _Owner, module: Any, x: Tensor, call: _Gathered | None
+    ) -> Tensor:
+        half = self.halves[module.training].second
         mlp, (norm, last_norm) = module._modules[half.mlp], half.norms
-        if layers is not None:
-            call = _gather_mlp(mlp, layers)
-            call.add_norm("norm", module, norm)
-            call.add_norm("post_norm", module, last_norm)
-            reason = _mlp_flaw(mlp, layers) or call.obstacle(owner.swap, layers.kind, x)
-            reason = owner.decide(module, reason)
+        if call is not None:
+            reason = owner.decide(module, call.obstacle(owner.swap, x))
             if not (reason and _owner_of(mlp)):  # Or the MLP's own site counts it.
-                owner.count(reason, layers.kind)
+                owner.count(reason, call.kind)
             if not reason:
-                return call.run(owner.swap, layers.kind, x, norm, residual=x)
+                return call.run(owner.swap, x, residual=x)
         result = mlp(module._modules[norm.name](x))
         return x + (module._modules[last_norm.name](result) if last_norm else result)

@@ -45,8 +45,8 @@ class _WholeMlp(_Site):
 
     def obstacle(self, swap: _Swap, module: Any, *inputs: Any) -> str | None:
         call = _gather_mlp(module, self.layers[module.training])
-        return call.obstacle(swap, self.kind, inputs[0])
+        return call.obstacle(swap, inputs[0])
 
     def fused(self, swap: _Swap, module: Any, *inputs: Any) -> Any:
         call = _gather_mlp(module, self.layers[module.training])
-        return call.run(swap, self.kind, inputs[0], None)
+        return call.run(swap, inputs[0])
