@@ -7,6 +7,7 @@ from pathlib import Path
 from kgen.cases.case import Case
 
 FOLDER = Path(__file__).parent
+PADDED_LENGTHS = [1024, 700, 560, 450, 400, 330, 270, 210]  # 48% of 8 x 1024.
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,9 @@ class ModelJob:
 
     target: str  # A config in models/.
     case: Case
-    choices: tuple[str, ...]  # Of fp32, lora, checkpointed, generate, compiled and liger.
-    baselines: tuple[str, ...]  # Of unchanged, compile and liger.
+    # Of fp32, lora, checkpointed, generate, compiled, padded, masked (with no pad) and liger.
+    choices: tuple[str, ...]
+    baselines: tuple[str, ...]  # Of unchanged, compile, liger and unmasked, which is swapped.
     tf32 = False
 
     @property

@@ -47,7 +47,7 @@ class Suite:
     case_floor: float | None
     long_floor: float | None  # For each case that takes its baseline LONG_US or more.
     method: str  # Which by_method reads.
-    baselines: tuple[str, ...]  # `plain` is the module without the emit_flags, and `mm` is kgen's.
+    baselines: tuple[str, ...]  # `plain` lacks the emit_flags. `mm` and `loss` are kgen's own.
     emit_flags: str
 
 
@@ -132,6 +132,7 @@ def _job(suite: Suite, case: Case, modules: Modules) -> Job:
     command = " ".join([str(op), *(f"{flag} {value}" for flag, value in flags.items() if value)])
     target = modules.target(f"{command} {suite.emit_flags}", suite.method == "pointer")
     own = {"plain": command, "mm": f"mm --dtype {case.dtype}"}
+    own["loss"] = f"linear_cross_entropy --dtype {case.dtype}"
     return replace(
         make_job(target, case),
         backward=suite.method in WITH_BACKWARD,

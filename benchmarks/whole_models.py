@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 import transformers
 from click.testing import CliRunner
-from model_cases import ModelJob
+from model_cases import PADDED_LENGTHS, ModelJob
 from torch import Tensor, nn
 
 from kgen.cli import main
@@ -42,13 +42,16 @@ class Side:
         self.patches: Callable[[], AbstractContextManager] = nullcontext
         if name == "liger" or (name == "kgen" and "liger" in job.choices):
             self.patches = _apply_liger(self.model, with_loss=name == "liger")
-        self.report = adopt(job.config)(self.model) if name == "kgen" else None
+        self.report = adopt(job.config)(self.model) if name in ("kgen", "unmasked") else None
         if name == "kgen" and "compiled" in job.choices:
             _compile_blocks(self.model)
         self.loss = _compiled(self.model) if name == "compile" else partial(_loss, self.model)
         generator = torch.Generator().manual_seed(0)
         shape, vocabulary = (job.case.m, job.case.n), model.config.vocab_size
         self.tokens = torch.randint(vocabulary, shape, generator=generator).to(DEVICE)
+        self.mask = None if name == "unmasked" else _mask(job)
+        pads = torch.zeros_like(self.tokens) if self.mask is None else 1 - self.mask
+        self.labels = self.tokens.masked_fill(pads.bool(), -100)
 
     def step(self) -> Tensor:
         """The loss, after its backward pass, or else the first new token's logits."""
@@ -60,7 +63,7 @@ class Side:
         self.model.zero_grad()
         is_cast = bool({"fp32", "lora"} & set(self.job.choices))
         with self.patches(), torch.autocast(DEVICE, torch.bfloat16, enabled=is_cast):
-            loss = self.loss(self.tokens)
+            loss = self.loss(self.tokens, self.mask, self.labels)
         loss.backward()
         return loss.detach()
 
@@ -129,8 +132,16 @@ def build(job: ModelJob) -> nn.Module:
     return model.train(job.backward)
 
 
-def _loss(model: nn.Module, tokens: Tensor) -> Tensor:
-    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+def _mask(job: ModelJob) -> Tensor | None:
+    batch, length = job.case.m, job.case.n
+    if "padded" not in job.choices:
+        return torch.ones(batch, length).long().to(DEVICE) if "masked" in job.choices else None
+    lengths = torch.tensor(PADDED_LENGTHS * batch)[:batch] * length // max(PADDED_LENGTHS)
+    return (torch.arange(length) < lengths[:, None]).long().to(DEVICE)
+
+
+def _loss(model: nn.Module, tokens: Tensor, mask: Tensor | None, labels: Tensor) -> Tensor:
+    return model(input_ids=tokens, attention_mask=mask, labels=labels, use_cache=False).loss
 
 
 def _compile_blocks(model: Any) -> None:
@@ -140,7 +151,7 @@ def _compile_blocks(model: Any) -> None:
         block.compile(dynamic=False)
 
 
-def _compiled(model: Any) -> Callable[[Tensor], Tensor]:
+def _compiled(model: Any) -> Callable[..., Tensor]:
     """Compiles each block, and the head with its loss."""
     _compile_blocks(model)
     llama = _without_peft(model)
@@ -150,7 +161,10 @@ def _compiled(model: Any) -> Callable[[Tensor], Tensor]:
     def head(hidden: Tensor, tokens: Tensor) -> Tensor:
         return loss(llama.lm_head(hidden), tokens)
 
-    return lambda tokens: head(llama.model(tokens, use_cache=False).last_hidden_state, tokens)
+    def step(tokens: Tensor, mask: Tensor | None, labels: Tensor) -> Tensor:
+        return head(llama.model(tokens, mask, use_cache=False).last_hidden_state, labels)
+
+    return step
 
 
 def _without_peft(model: Any) -> Any:

@@ -1,6 +1,7 @@
-"""Fine-tunes a small pretrained model through `swap` beside the unchanged one."""
+"""Fine-tunes a small pretrained model with TRL's SFTTrainer, unchanged and through `swap`."""
 
 import copy
+import random
 import runpy
 import shutil
 import statistics
@@ -15,21 +16,23 @@ from typing import Any
 import click
 import torch
 from demo import ROOT, use_interpreter
-from torch import Tensor
 
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
-    use_interpreter()  # Before the import below, which imports Triton.
+    use_interpreter()  # Before the imports below, which import Triton.
     # NumPy warns where a GPU gives inf in silence, as a sigmoid expects.
     warnings.filterwarnings("ignore", "overflow encountered in exp")
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer  # noqa: E402
+import datasets  # noqa: E402
+import transformers  # noqa: E402
+import trl  # noqa: E402
 
 FOLDER = ROOT / "build/example"
-DEVICE = "cuda" if ON_GPU else "cpu"
-INTERPRETED_BLOCKS = 1
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 WARM_UP_STEPS = 3
 LOSS_TOLERANCE = 0.01
+
+Conversations = list[list[int]]
 
 
 def adopt(name: str) -> Callable[..., Any]:
@@ -41,72 +44,85 @@ def adopt(name: str) -> Callable[..., Any]:
     return runpy.run_path(str(FOLDER / "swap.py"))["swap"]
 
 
-def load(name: str, from_config: bool) -> tuple[Any, Tensor]:
-    """The model, and the text of Python's built-in help as its tokens."""
-    text = "".join(topics.values())
+def load(name: str, from_config: bool) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    models = transformers.AutoModelForCausalLM
     if from_config:
         print(f"\n{name} with random weights, and bytes for tokens.")
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
-        return model.float(), torch.tensor(list(text.encode()))
+        model = models.from_config(transformers.AutoConfig.from_pretrained(name))
+        return model.float(), transformers.ByT5Tokenizer()
     print(f"\n{name} with its pretrained weights.")
-    tokens = AutoTokenizer.from_pretrained(name).encode(text, verbose=False)
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), torch.tensor(tokens)
+    model = models.from_pretrained(name, dtype=torch.float32)
+    return model, transformers.AutoTokenizer.from_pretrained(name)
 
 
-def keep_tokens_in_use(model: Any, batches: Tensor) -> Tensor:
-    """Shrinks the vocabulary for the interpreter, and returns the batches renumbered."""
-    used, batches = batches.unique(return_inverse=True)
-    print(f"Keeping the {len(used)} of {model.config.vocab_size} tokens that are in use.")
+def conversations(tokenizer: Any, count: int, length: int) -> Conversations:
+    """Questions that Python's built-in help answers. Most are short, and a few are long."""
+    draw, found = random.Random(0), []
+    tokenizer.chat_template = tokenizer.chat_template or CHAT_TEMPLATE
+    for topic, answer in draw.choices(sorted(topics.items()), k=count):
+        question = {"role": "user", "content": f"Explain {topic} in Python."}
+        messages = [question, {"role": "assistant", "content": answer[: 8 * length]}]
+        text = tokenizer.apply_chat_template(messages, tokenize=False)
+        size = round(length * 2 ** draw.uniform(-2.5, 0))
+        found.append(tokenizer.encode(text, verbose=False)[: max(size, 2)])
+    return found
+
+
+def shrink(model: Any, rows: Conversations) -> Conversations:
+    """The interpreter is slow, so it gets one block and the words in use. Renumbers them."""
+    used = sorted({0, 1, 2}.union(*rows))  # The first few are special, as the pad is.
+    print(f"Keeping the first block, and {len(used)} of {model.config.vocab_size} words.")
     for layer in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
         layer.data[: len(used)] = layer.data[used]
     model.resize_token_embeddings(len(used))
-    return batches
+    del model.base_model.layers[1:]
+    model.config.num_hidden_layers = 1
+    return [[used.index(token) for token in row] for row in rows]
 
 
-def is_interpreted(name: str, module: torch.nn.Module) -> bool:
-    """The interpreter is slow, so it gets the loss and only the first block."""
-    return all(int(part) < INTERPRETED_BLOCKS for part in name.split(".") if part.isdigit())
+class Run(transformers.TrainerCallback):
+    """One trainer's losses, the times of its steps, and its peak memory."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.ends: list[float] = []
+        self.losses: list[float] = []
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.add_callback(self)
+        if ON_GPU:
+            torch.cuda.reset_peak_memory_stats()
+        trainer.train()
+        self.peak_gb = torch.cuda.max_memory_allocated() / 1e9 if ON_GPU else 0.0
+        trainer.model.cpu()
+        trainer.optimizer.state.clear()
+
+    def on_log(self, *_: Any, logs: dict, **__: Any) -> None:
+        if "loss" in logs:  # To log it, the trainer has waited for the GPU.
+            self.losses.append(logs["loss"])
+            self.ends.append(time.perf_counter())
+
+    @property
+    def step_ms(self) -> float:
+        ends = self.ends[WARM_UP_STEPS - 1 :]
+        return 1000 * statistics.median(b - a for a, b in zip(ends, ends[1:], strict=False))
 
 
-def take_step(model: Any, optimizer: torch.optim.Optimizer, batch: Tensor) -> tuple[float, float]:
-    """The loss, and the step's time in ms."""
-    torch.manual_seed(0)  # Both models get the same dropout.
-    start = time.perf_counter()
-    with torch.autocast(DEVICE, torch.bfloat16):
-        loss = model(input_ids=batch, labels=batch, use_cache=False).loss
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    value = loss.item()  # Waits for the GPU to finish the whole step.
-    return value, 1000 * (time.perf_counter() - start)
-
-
-def fine_tune(
-    unchanged: Any, swapped: Any, batches: Tensor, learning_rate: float
-) -> list[tuple[float, float]]:
-    """Returns both models' times for each step. They take turns, so both see the same clocks."""
-    torch_optimizer = torch.optim.AdamW(unchanged.parameters(), learning_rate, fused=True)
-    kgen_optimizer = torch.optim.AdamW(swapped.parameters(), learning_rate, fused=True)
-    times = []
+def compare(theirs: Run, ours: Run) -> None:
     print("\nstep  torch loss  kgen loss")
-    for step, batch in enumerate(batches, 1):
-        torch_loss, torch_ms = take_step(unchanged, torch_optimizer, batch)
-        kgen_loss, kgen_ms = take_step(swapped, kgen_optimizer, batch)
-        times.append((torch_ms, kgen_ms))
-        print(f"{step:4}{torch_loss:12.4f}{kgen_loss:11.4f}", flush=True)
+    for step, (torch_loss, kgen_loss) in enumerate(zip(theirs.losses, ours.losses, strict=True), 1):
+        print(f"{step:4}{torch_loss:12.4f}{kgen_loss:11.4f}")
         if not abs(kgen_loss / torch_loss - 1) <= LOSS_TOLERANCE:
             sys.exit(f"The losses disagree by more than {LOSS_TOLERANCE:.0%} at step {step}.")
-    return times
-
-
-def describe_times(times: list[tuple[float, float]]) -> str:
-    timed = times[WARM_UP_STEPS:]
-    if not timed:
-        return f"No step times: the first {WARM_UP_STEPS} steps are warm-up. Raise --steps."
-    torch_ms, kgen_ms = map(statistics.median, zip(*timed, strict=True))
-    return (
-        f"Median of {len(timed)} steps: torch {torch_ms:.1f} ms, kgen {kgen_ms:.1f} ms, "
-        f"a speed-up of {torch_ms / kgen_ms:.2f}."
+    print(f"The losses agree within {LOSS_TOLERANCE:.0%} at every step.")
+    if not ON_GPU:
+        return
+    print(f"Peak memory: torch {theirs.peak_gb:.1f} GB, kgen {ours.peak_gb:.1f} GB.")
+    if len(ours.losses) <= WARM_UP_STEPS:
+        print(f"No step times: the first {WARM_UP_STEPS} steps are warm-up. Raise --steps.")
+        return
+    print(
+        f"Median step: torch {theirs.step_ms:.1f} ms, kgen {ours.step_ms:.1f} ms, "
+        f"a speed-up of {theirs.step_ms / ours.step_ms:.2f}."
     )
 
 
@@ -117,9 +133,12 @@ RATE = click.FloatRange(0, min_open=True)
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", "name", default="HuggingFaceTB/SmolLM2-135M", help="A name or a folder.")
 @click.option("--from-config", is_flag=True, help="Use random weights. --model may be a config.")
-@click.option("--batch", type=COUNT, default=32 if ON_GPU else 1, help="Sequences in a step.")
+@click.option("--batch", type=COUNT, default=32 if ON_GPU else 3, help="Conversations in a step.")
 @click.option(
-    "--length", type=click.IntRange(2), default=1024 if ON_GPU else 64, help="A sequence's tokens."
+    "--length",
+    type=click.IntRange(2),
+    default=1024 if ON_GPU else 48,
+    help="The most tokens of one.",
 )
 @click.option("--steps", type=COUNT, default=20 if ON_GPU else 3, help="Steps of fine-tuning.")
 @click.option("--learning-rate", type=RATE, default=1e-4, help="AdamW's learning rate.")
@@ -128,24 +147,38 @@ def main(
 ) -> None:
     swap = adopt(name)
     torch.manual_seed(0)
-    unchanged, tokens = load(name, from_config)
-    windows = tokens.unfold(0, length, 1)
-    batches = windows[torch.randint(len(windows), (steps, batch))].contiguous()
-    if ON_GPU:
-        print(f"Running {batch}x{length} tokens a step on {torch.cuda.get_device_name()}.")
-    else:
-        print(f"Running {batch}x{length} tokens a step in Triton's interpreter: there is no GPU.")
-        batches = keep_tokens_in_use(unchanged, batches)
+    model, tokenizer = load(name, from_config)
+    rows = conversations(tokenizer, steps * batch, length)
+    place = torch.cuda.get_device_name() if ON_GPU else "Triton's interpreter: there is no GPU"
+    print(f"Running {batch} conversations of up to {length} tokens a step on {place}.")
+    if not ON_GPU:
+        rows = shrink(model, rows)
 
-    swapped = copy.deepcopy(unchanged.to(DEVICE).train())
-    report = swap(swapped, min_rows=0, where=None if ON_GPU else is_interpreted)
-    times = fine_tune(unchanged, swapped, batches.to(DEVICE), learning_rate)
-    print(f"\n{report}\n")
+    def new_trainer() -> Any:
+        config = trl.SFTConfig(
+            str(FOLDER / "runs"),
+            per_device_train_batch_size=batch,
+            max_steps=steps,
+            max_length=length,
+            learning_rate=learning_rate,
+            pad_to_multiple_of=max(length // 16, 1),  # Each new length costs attention a new plan.
+            logging_steps=1,
+            save_strategy="no",
+            disable_tqdm=True,
+            use_cpu=not ON_GPU,
+        )
+        data = datasets.Dataset.from_dict({"input_ids": rows})
+        options = {"train_dataset": data, "processing_class": tokenizer}
+        return trl.SFTTrainer(copy.deepcopy(model), config, **options)
+
+    unchanged = Run(new_trainer())
+    trainer = new_trainer()
+    report = swap(trainer)
+    swapped = Run(trainer)
+    print(f"\n{report}")
     if not report.fused:
         sys.exit("No call was fused, so the comparison shows nothing.")
-    print(f"The losses agree within {LOSS_TOLERANCE:.0%} at every step.")
-    if ON_GPU:
-        print(describe_times(times))
+    compare(unchanged, swapped)
 
 
 if __name__ == "__main__":

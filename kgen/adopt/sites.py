@@ -72,6 +72,9 @@ def find(model: Any, dtype: str, weights: Weights | None, lora: bool) -> Finding
                 findings.add(kind, [shape] if shape and is_needed else [], min_rows)
                 if lora and f"{kind}_lora" in SITES:
                     findings.add(f"{kind}_lora", [shape] if shape and is_needed else [], 0)
+            if found.is_loss:  # TRL's trainers take log-probabilities from the head.
+                kind = "capped_log_probs" if "capped" in found.site.kind else "log_probs"
+                findings.add(kind, [_shape(model.get_submodule(found.name))], 0)
         elif found.is_loss:
             findings.skipped[found.name] = f"no fused loss: {found.reason}"
         else:

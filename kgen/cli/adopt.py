@@ -96,6 +96,8 @@ def _show_findings(model: str, findings: "Findings", adoption: Adoption) -> None
             continue
         if kind in names:
             where = names[kind]
+        elif kind.endswith("log_probs"):
+            where = "the head, under TRL's trainers"
         elif kind == "unaligned":
             where = "the head, outside the loss"
         else:

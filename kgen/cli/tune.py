@@ -51,12 +51,12 @@ def tune(
             f"{file} has nothing to tune: {spec.op.name} has no matrix product, and only a "
             "product has a choice of tiles. `kgen bench` measures it"
         )
-    if spec.op.family == "loss" and not spec.backward:
+    if spec.op.is_head and not spec.backward:
         raise UsageError(
             f"{file} has nothing to tune: only the gradients of {spec.op.name} can be tuned, "
             "and it was emitted with --no-backward"
         )
-    if spec.op.family == "loss" and not backward:
+    if spec.op.is_head and not backward:
         raise UsageError(f"only the gradients of {spec.op.name} can be tuned. Add --backward")
     backends = _backends(backend_list, spec)
     if not (selection["shapes"] or selection["cases"]):

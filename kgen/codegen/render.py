@@ -35,9 +35,10 @@ def render_runtime() -> str:
 
 
 def render_meaning(spec: Spec) -> str:
-    """The module's `_in_torch` alone. Its only global is `torch`."""
-    functions = ast.parse(_unlinked_module(spec)).body
-    return next(ast.unparse(x) for x in functions if getattr(x, "name", "") == "_in_torch")
+    """The module's `_in_torch` and the type of its result. They read `torch` and `typing`."""
+    statements = ast.parse(_unlinked_module(spec)).body
+    wanted = [x for x in statements if getattr(x, "name", "") in ("LogProbs", "_in_torch")]
+    return "\n".join(map(ast.unparse, wanted))
 
 
 def render_shim(spec: Spec) -> str:

@@ -25,11 +25,12 @@ BLOCK = Family("block", "_BlockFamily")  # It knows its own adapters.
 # By Op.family, for the ops that PLAIN cannot call.
 OWN_FAMILIES = {
     "loss": Family("loss", "_LossFamily"),
+    "log_probs": Family("loss", "_LossFamily"),
     "grouped_mm": Family("grouped_mm", "_GroupedFamily"),
     "experts": Family("experts", "_ExpertsFamily"),
     "quantised": Family("quantised", "_QuantisedFamily"),
 }
-ALL_FAMILIES = PLAIN, *OWN_FAMILIES.values(), BLOCK, ADAPTER
+ALL_FAMILIES = PLAIN, *dict.fromkeys(OWN_FAMILIES.values()), BLOCK, ADAPTER
 
 # The axes of a grouped op's tensors, in the letters of a shim's shape.
 _GROUPED_AXES = {
@@ -62,8 +63,9 @@ def family_facts(spec: Spec) -> dict[str, object]:
             "per_item": spec.weights.per_item,
             "scale_choices": _SCALE_CHOICES[spec.weights.name],
         }
-    if spec.op.family == "loss":
+    if spec.op.is_head:
         return {
+            "is_a_loss": spec.op.family == "loss",
             "takes_class_weights": interface.takes(spec, "weight"),
             "trains_through_epilogue": spec.backward and spec.epilogue is not None,
         }
@@ -86,7 +88,7 @@ def module_facts(spec: Spec) -> dict[str, object]:
         "op": _other_name(spec),
         "flags": _flags(spec),
     }
-    if spec.op.family == "loss" or spec.op.is_block:  # Neither gets a transposed gradient.
+    if spec.op.is_head or spec.op.is_block:  # Neither gets a transposed gradient.
         facts["grads"] = ["dense", "sum"]
     return {name: value for name, value in facts.items() if value}
 
@@ -153,7 +155,7 @@ def _other_name(spec: Spec) -> str | None:
 def _flags(spec: Spec) -> list[str]:
     """In the order of --help."""
     op = spec.op
-    is_half, is_loss = spec.dtype != "fp32", op.family == "loss"
+    is_half, is_loss = spec.dtype != "fp32", op.is_head
     applies = {
         "layout": op.product and op.family != "experts" and not (spec.weights or op.is_block),
         "dtype": spec.dtype == "any",

@@ -40,7 +40,7 @@ def check(
     # The gradient of lora_a sums over both rows and columns, so no sample gives it.
     if job.spec.op.own_kind or (job.spec.lora and grad is not None and not job.spec.epilogue):
         found = _alike(got(grad), torchs(grad))
-        exact, sizes = (exact_loss if job.spec.op.family == "loss" else _exact)(job, tensors, grad)
+        exact, sizes = (exact_loss if job.spec.op.is_head else _exact)(job, tensors, grad)
         for name in found[0]:
             _compare(name, found[0][name].double(), found[1][name], exact[name], sizes[name])
     else:

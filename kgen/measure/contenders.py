@@ -79,6 +79,8 @@ def step(function: Function, tensors: Tensors, grad: Tensor | None) -> Tensors:
 def _named(results: Tensor | tuple[Tensor, ...]) -> Tensors:
     if isinstance(results, Tensor):
         return {RESULT: results}
+    if hasattr(results, "log_prob"):  # As the loss, which can then check it.
+        return {RESULT: -results.log_prob.mean()}
     return dict(zip(RESULTS_OF_QKV, results, strict=True))
 
 

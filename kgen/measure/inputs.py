@@ -34,6 +34,8 @@ class Operand:
 def result_axes(job: Job) -> str:
     if job.spec.op.is_block:
         return blocks.result_axes(job)
+    if job.spec.op.is_head:  # Log-probabilities are timed as their mean.
+        return ""
     if job.spec.op.grouped:
         return "mk" if job.spec.op.gated else "mn"
     return job.spec.op.result.replace("*", "M").lower()

@@ -1,5 +1,6 @@
 """What a module equals, in eager torch and in whatever dtype its inputs have."""
 
+import typing
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -33,7 +34,7 @@ def baseline(job: Job) -> Function:
 @cache
 def meaning(spec: Spec) -> Callable[..., Tensor]:
     """From the template, not from the module's file, which may be what is wrong."""
-    scope: dict[str, Any] = {"torch": torch}
+    scope: dict[str, Any] = {"torch": torch, "typing": typing}
     exec(render_meaning(spec), scope)
     function: Callable[..., Tensor] = scope["_in_torch"]
     return function

@@ -17,6 +17,9 @@ SITES = {
     "--input scale:scalar",
     "capped_loss": "linear_cross_entropy --name capped_loss --epilogue 'cap * tanh(scale * x)' "
     "--input cap:scalar --input scale:scalar",
+    "log_probs": "linear_log_probs",
+    "capped_log_probs": "linear_log_probs --name capped_log_probs "
+    "--epilogue 'cap * tanh(scale * x)' --input cap:scalar --input scale:scalar",
     **{f"experts_{name}": f"experts --activation {name}" for name in ACTIVATIONS},
     **{f"gated_{name}": f"swiglu --activation {name}" for name in ACTIVATIONS},
     **{f"linear_{name}": f"linear --activation {name}" for name in ACTIVATIONS},

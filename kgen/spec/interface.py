@@ -141,6 +141,8 @@ def exports_backward(spec: Spec) -> bool:
 
 def exports(spec: Spec) -> list[str]:
     names = ["PRODUCT_OPS"] if spec.op.product else []
+    if spec.op.family == "log_probs":
+        names.append("LogProbs")
     if spec.layer:
         names.append(spec.layer)
     names.append(spec.function)

@@ -52,6 +52,11 @@ class Op:
         return self.own_kind == "grouped"
 
     @property
+    def is_head(self) -> bool:
+        """Whether its product ends in a softmax."""
+        return self.own_kind == "loss"
+
+    @property
     def is_block(self) -> bool:
         return self.own_kind == "block"
 
@@ -61,7 +66,7 @@ class Op:
 
     @property
     def any_rank(self) -> bool:
-        return "*" in self.result
+        return "*" in self.result and not self.is_head
 
     @property
     def weighted(self) -> bool:
@@ -163,6 +168,22 @@ OPS = {
                 Option("ignore_index", "int | None", "-100"),
                 Option("label_smoothing", "float", "0.0"),
                 Option("options", "object", "None", yields=True),
+                Option("max_scratch", "int", "2**30"),
+            ),
+            flags=("--epilogue", "--input"),
+        ),
+        Op(
+            "linear_log_probs",
+            "log_probs",
+            "F.log_softmax(F.linear(input, linear_weight, linear_bias) / temperature) at target",
+            _tensors(input="*K", linear_weight="NK", target="*"),
+            "*",
+            bias="linear_bias",
+            own_kind="loss",
+            options=(
+                Option("linear_bias", "Tensor | None", "None", "N"),
+                Option("temperature", "float", "1.0"),
+                Option("ignore_index", "int", "-100"),
                 Option("max_scratch", "int", "2**30"),
             ),
             flags=("--epilogue", "--input"),

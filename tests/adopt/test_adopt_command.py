@@ -44,13 +44,13 @@ def test_a_llama_gets_its_modules_a_swap_and_its_shapes(adopt, kgen):
     output = adopt(LLAMA, "--tokens 100-300")
     assert "block: model.layers.* (2)" in output and "from app.swap import swap" in output
     modules = "linear_cross_entropy_bf16", "linear_lora_bf16"
-    modules += "mlp_bf16", "mlp_lora_bf16", "qkv_bf16", "qkv_lora_bf16"
+    modules += "linear_log_probs_bf16", "mlp_bf16", "mlp_lora_bf16", "qkv_bf16", "qkv_lora_bf16"
     names = {f"{name}{end}.py" for name in modules for end in ("", "_precompile")}
     names |= {"_kgen_runtime.py", "_kgen_precompile.py", "_kgen_swap.py", "swap.py", "cases.csv"}
     assert {path.name for path in Path("app").iterdir()} == names
     assert {row["m"] for row in rows()} == {"100", "256", "300"}
     assert {(row["op"], row["n"], row["k"]) for row in rows()} == {
-        ("linear_cross_entropy", "128", "64"),
+        *((op, "128", "64") for op in ("linear_cross_entropy", "linear_log_probs")),
         *((op, "96", "64") for op in ("mlp", "mlp_lora")),
         *((op, "64", "64") for op in ("qkv", "qkv_lora")),
         *(("linear_lora", *sizes) for sizes in [("64", "64"), ("96", "64"), ("64", "96")]),
@@ -65,23 +65,27 @@ def test_a_llama_gets_its_modules_a_swap_and_its_shapes(adopt, kgen):
         (
             LLAMA | {"model_type": "gemma2"},
             "--no-lora",
-            "capped_loss block mlp_gelu_tanh rope norm",
+            "capped_loss capped_log_probs block mlp_gelu_tanh rope norm",
         ),
         (
             LLAMA | EXPERTS | {"model_type": "qwen3_moe"},
             "--no-lora",
             "loss experts_silu block rope norm",
         ),
-        (LLAMA | {"model_type": "olmo2"}, "--no-lora", "loss mlp_silu rope norm"),
-        (GPT2, "--dtype FP16", "loss linear_gelu_tanh unaligned lora"),
+        (LLAMA | {"model_type": "olmo2"}, "--no-lora", "loss log_probs mlp_silu rope norm"),
+        (GPT2, "--dtype FP16", "loss log_probs linear_gelu_tanh unaligned lora"),
         (
             LLAMA | {"architectures": ["LlamaModel"]},
             "--no-lora --dtype any",
             "block mlp_silu rope norm",
         ),
         ({"model_type": "vit", "num_hidden_layers": 1}, "--no-lora", "mlp_gelu"),
-        (LLAMA | {"tie_word_embeddings": True}, "--weights int4", "loss int4 lora_int4 rope norm"),
-        (LLAMA, "--weights fp8 --no-lora", "loss fp8 rope norm"),
+        (
+            LLAMA | {"tie_word_embeddings": True},
+            "--weights int4",
+            "loss log_probs int4 lora_int4 rope norm",
+        ),
+        (LLAMA, "--weights fp8 --no-lora", "loss log_probs fp8 rope norm"),
     ],
 )
 def test_each_case_fits_a_module_and_each_module_a_case(adopt, config, flags, sites):
@@ -178,7 +182,7 @@ def test_the_cases_are_calls_that_swap_fuses(adopt):
     output = adopt(LLAMA | {"hidden_size": 576}, "--no-lora")
     assert "lm_head, from 10923 tokens" in output
     of_a_block = ["1", "16", "256", "2048", "16384", "32768"]
-    assert [row["m"] for row in rows()] == ["10923", "16384", "32768", *2 * of_a_block]
+    assert [row["m"] for row in rows()] == ["10923", "16384", "32768", *3 * of_a_block]
 
 
 @pytest.mark.parametrize(

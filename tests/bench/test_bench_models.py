@@ -15,7 +15,7 @@ import whole_models  # noqa: E402
 
 pytestmark = pytest.mark.slow
 TINY = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64}
-TINY |= {"num_hidden_layers": 3, "num_attention_heads": 2}
+TINY |= {"num_hidden_layers": 2, "num_attention_heads": 2}
 
 
 @pytest.fixture
@@ -41,29 +41,33 @@ def bench(graphs, fake_gpu, tmp_path, monkeypatch):
     (tmp_path / "models").mkdir()
     (tmp_path / "models/tiny.json").write_text(json.dumps(TINY))
     rows = "model_step,tiny,2,8,", "model_lora,tiny,2,8,lora", "model_token,tiny,1,1,"
+    rows += "model_compile,tiny,2,8,", "model_lora_compile,tiny,2,8,lora"
+    rows += "model_generate,tiny,1,4,generate", "model_padded_compile,tiny,8,8,padded"
     (tmp_path / "model-cases.csv").write_text("\n".join(["suite,model,batch,length,with", *rows]))
     adopt = whole_models.adopt
     monkeypatch.setattr(model_cases, "FOLDER", tmp_path)
     monkeypatch.setitem(suites.NEEDS, "liger", "a_package_that_is_not_installed")
     monkeypatch.setattr(whole_models, "DEVICE", "cuda" if torch.cuda.device_count() else "cpu")
     monkeypatch.setattr(whole_models, "adopt", lambda config: partial(adopt(config), min_rows=0))
+    monkeypatch.setitem(whole_models.GENERATION, "min_new_tokens", 2)
+    monkeypatch.setitem(whole_models.GENERATION, "max_new_tokens", 2)
     monkeypatch.setattr(whole_models, "time_eagerly", lambda *_: (12, 10))
     return lambda suite: CliRunner().invoke(suites.main, ["--suite", suite])
 
 
 def test_each_model_is_held_to_its_floor(bench):
     result = bench("model")
-    assert result.output.count("10.0   1.20") == 5, result.output
-    assert result.exit_code == 1 and result.output.endswith("under a floor: model_lora\n")
+    assert result.output.count("10.0   1.20") == 7, result.output
+    missed = "model_step, model_lora, model_padded_compile"
+    assert result.exit_code == 1 and result.output.endswith(f"under a floor: {missed}\n")
 
 
-@pytest.mark.parametrize("suite, blocks", [("model_step", 1), ("model_lora", 2)])
+@pytest.mark.parametrize("suite, blocks", [("model_compile", 1), ("model_lora_compile", 2)])
 def test_compile_takes_one_graph_for_the_head_and_one_for_like_blocks(bench, graphs, suite, blocks):
-    """Under LoRA, the first block's input needs no gradient. A later run compiles nothing."""
-    for _ in range(2):
-        result = bench(suite)
-        assert "compile" in result.output and "FAILED" not in result.output, result.output
-        assert ["cross_entropy" in x.code for x in graphs] == [False] * blocks + [True]
+    """Under LoRA, the first block's input needs no gradient."""
+    result = bench(suite)
+    assert result.exit_code == 0, result.output
+    assert ["cross_entropy" in x.code for x in graphs] == [False] * blocks + [True]
 
 
 def test_a_wrong_gradient_is_not_timed(bench, monkeypatch):

@@ -24,19 +24,20 @@ runpy.run_path({str(ROOT / "tests/kernels/interpreter_patch.py")!r})["apply"]()
 CHECKS = f"""
 expected = torch.addmm(bias.double(), a.double(), b.double())
 torch.testing.assert_close(y, expected.bfloat16())
-assert set(report.swapped.values()) == {{"loss", "gated_silu"}} and not report.skipped, report
+assert {{"loss", "block"}} <= set(report.swapped.values()) and not report.skipped, report
+report.undo()  # The interpreter is too slow for every block.
 
 unchanged = AutoModelForCausalLM.from_pretrained({MODEL!r})
 exact = AutoModelForCausalLM.from_pretrained({MODEL!r}, dtype=torch.float32)
 tokens = torch.arange(70, 102, device={DEVICE!r})[None]
-small = swap(model, min_rows=0, where=lambda name, _: name == "model.layers.0.mlp")
+small = swap(model, where=lambda name, _: name == "model.layers.0")
 gradients = []
 for each in model, unchanged, exact:
     each.to({DEVICE!r}).train()(tokens, labels=tokens).loss.backward()
     gradients.append(each.model.layers[0].mlp.up_proj.weight.grad.float())
 ours, theirs, right = gradients
 assert (ours - right).norm() <= 2 * (theirs - right).norm() < right.norm()
-assert small.fused == {{"gated_silu": 1}}, small
+assert small.fused == {{"block": 1, "mlp_silu": 1}}, small
 """
 
 

@@ -110,6 +110,12 @@ def adapters(**layers):
     return found | {f"{name}_lora_b": trained(rows, RANK) for name, rows in layers.items()}
 
 
+def log_probs(module):
+    target = torch.zeros(S, dtype=torch.int64)
+    found = module.linear_log_probs(trained(S, S), trained(S, S), target)
+    train(found.log_prob + found.entropy)
+
+
 def mlp(module):
     x, weights = trained(S, S), [trained(S, S) for _ in range(3)]
     train(module.mlp(x, *weights, norm_weight=trained(S), residual=x))
@@ -181,6 +187,7 @@ CASES = {
     "grouped_mm in fp32": Case(
         "grouped_mm --dtype fp32", partial(grouped_mm, dtype=FP32), may_spill=True
     ),
+    "log-probabilities": Case("linear_log_probs", log_probs, may_spill=True),
     "experts": Case("experts", experts, may_spill=True),
     "mlp": Case("mlp", mlp, may_spill=True),
     "mlp with lora": Case("mlp --lora", mlp_with_adapters, may_spill=True),

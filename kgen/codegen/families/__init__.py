@@ -25,6 +25,7 @@ FAMILIES: dict[str, Callable[[Spec], Any]] = {
     "pointwise": pointwise.describe,
     "mul_relu": pointwise.describe,
     "loss": loss.describe,
+    "log_probs": loss.describe,
     "grouped_mm": grouped_mm.describe,
     "experts": experts.describe,
     "mlp": block.describe_mlp,

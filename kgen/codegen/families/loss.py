@@ -1,5 +1,6 @@
-"""linear_cross_entropy: a product that ends in a softmax, and a plain one for the gradients."""
+"""The loss and its kin: a product that ends in a softmax, and a plain one for the gradients."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from kgen.codegen.fused import FAST, Fused, fused_of
@@ -13,12 +14,15 @@ class Loss(NamedTuple):
     scalars: list[Parameter]  # The epilogue's inputs.
     approximates: bool  # Whether its kernels take FAST.
     has_slopes: bool  # Whether it trains through an epilogue.
+    has_statistics: bool  # Whether it is linear_log_probs.
+    entropy: Product  # For that op's entropy: the gradient of the logits.
 
 
 def describe(spec: Spec) -> Loss:
     fused, loop = fused_of(spec), loop_for(spec.dtypes)
     scalars = list(fused.inputs.values()) if fused else []
-    softmax = _softmax(fused) + _terms(spec, fused)
+    has_statistics = spec.op.family == "log_probs"
+    softmax = _softmax(fused, has_statistics) + _terms(spec, fused)
     logits = Product(
         "logits",
         loop,
@@ -31,38 +35,64 @@ def describe(spec: Spec) -> Loss:
     summary = "Scales a product's rows, and stores them or adds them to `out`."
     product = Product("product", loop, _scaled_rows(), summary, has_live_count=True)
     has_slopes = fused is not None and spec.backward
-    return Loss(logits, product, scalars, FAST in softmax.parameters, has_slopes)
+    summary = "Stores the gradient that each row's entropy gives its logits."
+    entropy = replace(logits, name="entropy", ending=_entropy_terms(fused), summary=summary)
+    approximates = FAST in softmax.parameters
+    return Loss(logits, product, scalars, approximates, has_slopes, has_statistics, entropy)
 
 
 def _given(*names: str) -> list[Parameter]:
     return [Parameter(name, "given") for name in names]
 
 
-def _softmax(fused: Fused | None) -> Ending:
-    parameters = _given("bias", "target", "class_weight", "picked", "shifts", "sums", "logit_sums")
-    parameters += [Parameter("V", "size"), Parameter("window", "number")]
-    steps = [
-        change("_plus", "bias", '"column"', when="bias is not None"),
-        store("_pick_target", "picked", "column"),
-    ]
-    logits = "{block}"
+def _logits(fused: Fused | None, has_temperature: bool, *steps: Step) -> tuple[Ending, str]:
+    """The steps that make a strip's logits, and their name. `steps` see the plain product."""
+    parameters, name = [*_given("bias"), Parameter("V", "size")], "{block}"
+    on_strip = [change("_plus", "bias", '"column"', when="bias is not None"), *steps]
     if fused:
-        logits = "logits"
-        steps.append(Step(logits, fused.value("{block}")))
+        name = "logits"
+        on_strip.append(Step(name, fused.value("{block}")))
         parameters += fused.inputs.values()
         if fused.epilogue.approximates:
             parameters.append(FAST)
-    steps += [
+    if has_temperature:
+        on_strip.append(Step("tempered", f"{name} * sharpness"))
+        name = "tempered"
+        parameters.append(Parameter("sharpness", "number"))
+    return Ending(parameters, on_strip=on_strip), name
+
+
+def _softmax(fused: Fused | None, has_statistics: bool) -> Ending:
+    first, logits = _logits(fused, has_statistics, store("_pick_target", "picked", "column"))
+    parameters = _given("target", "class_weight", "picked", "shifts", "sums", "logit_sums")
+    parameters.append(Parameter("window", "number"))
+    steps = [
         Step(
             "",
             f"_sum_logits({logits}, m, {{n}}, logit_sums, class_weight, V)",
-            when="logit_sums is not None",
-            note="Label smoothing needs the mean logit.",
+            when="" if has_statistics else "logit_sums is not None",
+            note="" if has_statistics else "Label smoothing needs the mean logit.",
         ),
         Step("terms", f"_sum_terms({logits}, m, {{n}}, shifts, sums, column, V, window)"),
     ]
+    if has_statistics:
+        parts = "tops", "places", "moments", "squares"
+        parameters += _given(*parts)
+        arguments = ", ".join([logits, "terms", "m", "{n}", *parts, "column", "V"])
+        steps.append(Step("", f"_sum_statistics({arguments})"))
     find_target = Step("column", "_load_target(target, m, {block}.shape[0], V)")
-    return Ending(parameters, on_block=[find_target], on_strip=steps)
+    return first + Ending(parameters, on_block=[find_target], on_strip=steps)
+
+
+def _entropy_terms(fused: Fused | None) -> Ending:
+    first, logits = _logits(fused, has_temperature=True)
+    parameters = _given("statistics", "upstream")
+    steps = [Step("terms", f"_entropy_terms({logits}, m, {{n}}, statistics, upstream, V)")]
+    if fused:
+        steps.append(Step("terms", fused.gradients("terms", x="{block}", result="logits")))
+        if fused.epilogue.gradients_approximate:
+            parameters.append(FAST)
+    return first + Ending(parameters, on_strip=[*steps, Step("", "_put(terms, m, {n}, out)")])
 
 
 def _terms(spec: Spec, fused: Fused | None) -> Ending:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kgen.runtime.drivers.linears import (
-    _SCALINGS,
+    _SCALING_NAMES,
     _each_layers_gradients,
     _Linear,
     _LinearGradients,
@@ -206,7 +206,7 @@ class _Half:
         groups = self.grouped(layers)
         linears = [
             _Linears(stages, [x for x in group if x.weight is not None], names)
-            for group, names in zip(groups, self.grouped(_SCALINGS), strict=True)
+            for group, names in zip(groups, self.grouped(_SCALING_NAMES), strict=True)
         ]
         if needs is None:
             return self.forward(tensors[:own], linears, options)
@@ -232,7 +232,7 @@ class _Half:
         return recipe.finish(self.in_stages(stages, stand_ins, settings, needs))
 
     def planned(self, tensors: Sequence, options: Sequence, needs: Any) -> tuple:
-        values = dict(zip(_SCALINGS, options[0], strict=False))
+        values = dict(zip(_SCALING_NAMES, options[0], strict=False))
         values["eps"], values["offset"] = options[1:3]
         tf32 = self.own.float32 is not None and _machine.allows_tf32()
         facts = options[3:], needs, tf32

@@ -37,6 +37,7 @@ class _LossOptions(NamedTuple):
     ignore_index: int
     reduction: str
     max_scratch: int
+    is_shard: bool = False  # Whether a target may lie past the weight's words.
     needs: Sequence[bool] = (False, False, False)  # For the input, weight and bias.
     keeps_terms: bool = False  # Of the one chunk, for the head's products in backward.
 
@@ -44,8 +45,9 @@ class _LossOptions(NamedTuple):
 _LOSS_SCHEMA = (
     "(Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, "
     "Tensor? upstream, float[] scalars, float smoothing, int ignore_index, "
-    "str reduction, int max_scratch, bool[] needs, bool keeps_terms) -> "
+    "str reduction, int max_scratch, bool is_shard, bool[] needs, bool keeps_terms) -> "
 )
+_STATISTICS = 6  # For each token, as _join_statistics stores them.
 
 
 def _counted_first(ignored: Tensor, rows: int) -> tuple[Tensor, Tensor]:
@@ -61,6 +63,14 @@ def _counted_first(ignored: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     return order, live.repeat(1, 1, 4)  # 16 bytes apart, so all chunks share kernels.
 
 
+def _unsorted(rows: Any, order: Tensor, ignored: Tensor) -> Any:
+    """In the tokens' own order, with zeros for the ignored ones."""
+    if rows is None:
+        return None
+    rows = torch.empty_like(rows).index_copy_(0, order, rows)
+    return rows.masked_fill_(ignored.reshape(-1, 1), 0)
+
+
 def _reduce(losses: Tensor, order: Tensor, ignored: Tensor, reduction: str) -> Tensor:
     losses = losses.new_empty(len(order)).index_copy_(0, order, losses.flatten())
     losses = losses.view(ignored.shape).masked_fill(ignored, 0)
@@ -72,7 +82,8 @@ def _reduce(losses: Tensor, order: Tensor, ignored: Tensor, reduction: str) -> T
 class _Head:
     """Plans and launches a module's kernels for the loss.
 
-    scalars  The kernels' names for the epilogue's inputs.
+    scalars  The kernels' names for the epilogue's inputs. With statistics, the last is
+             one over the temperature.
     float32  Adapts a product to that dtype, if the module has it.
     mend     The kernel that turns terms into a gradient, if the module trains.
     """
@@ -80,12 +91,26 @@ class _Head:
     def __init__(
         self, module: _Module, *, logits: _Kernels, product: _Kernels, rows: Any,
         scalars: Sequence[str] = (), has_epilogue: bool = False,
-        float32: Callable | None = None, mend: Any = None,
+        has_statistics: bool = False, float32: Callable | None = None, mend: Any = None,
     ) -> None:  # fmt: skip
         self.module, self.scalars, self.float32 = module, scalars, float32
         self.logits_kernels, self.product_kernels = logits, product
         self.rows_kernel, self.mend_kernel = rows, mend
         self.has_slopes = has_epilogue and module.has_backward
+        self.has_statistics = has_statistics
+
+    def new_statistics(self, input: Tensor) -> Any:
+        if not self.has_statistics:
+            return None
+        return input.new_empty(input.shape[0], _STATISTICS, dtype=torch.float32)
+
+    def ignored(self, target: Tensor, weight: Tensor, options: _LossOptions) -> Tensor:
+        """It checks the other targets."""
+        ignored = target == options.ignore_index
+        _expect_words(
+            self.module.function, target, ignored, len(weight) + options.is_shard
+        )
+        return ignored
 
     def chunk_rows(self, weight: Tensor, options: _LossOptions) -> int:
         keeps_slopes = self.has_slopes and options.smoothing > 0
@@ -108,8 +133,10 @@ class _Head:
         named |= {
             name: per_row(name) for name in ("picked", "factors", "peaks", "gains")
         }
-        if smooths:
+        if smooths or self.has_statistics:
             named["logit_sums"] = per_row("logit_sums", strips)
+        for name in ("tops", "places", "moments", "squares") * self.has_statistics:
+            named[name] = per_row(name, strips)
         if self.has_slopes and out is not None and out.dtype == torch.float16:
             named["units"] = per_row("units", strips)
             named["steepest"] = _allocate_zeros(plan, "steepest", (1, 1))
@@ -117,13 +144,12 @@ class _Head:
 
     def plan_softmax(
         self, a: Tensor, b: Tensor, bias: Any, target: Tensor, class_weight: Any,
-        live: Tensor, losses: Tensor, out: Any, smooths: bool, tf32: bool,
+        live: Tensor, losses: Tensor, statistics: Any, out: Any, smooths: bool,
+        tf32: bool,
     ) -> _Plan:  # fmt: skip
         plan, m, v = _Plan(self.module, a.device), len(a), len(b)
         ending = _Ending(plan, torch.empty(m, _padded(v), dtype=a.dtype, device="meta"))
-        slopes = (
-            None  # Smoothing's part of the gradient needs them apart from the terms.
-        )
+        slopes = None  # Smoothing's gradient needs them apart from the terms.
         if self.has_slopes:
             if smooths and out is not None:
                 slopes = plan.allocate("slopes", out.shape, out.dtype)
@@ -152,7 +178,8 @@ class _Head:
             product.arguments["out"] = None
         _launch_product(product, schedule, self.logits_kernels)
 
-        named |= {"out": out, "losses": losses, "strips": strips}
+        named |= {"out": out, "losses": losses, "statistics": statistics}
+        named["strips"] = strips
         m = named["M"] = _rounded(m)  # Masks cut off the extra rows.
         plan.launch(self.rows_kernel, m // 16, {"num_warps": 8}, ROWS=16, **named)
         if out is not None:
@@ -201,7 +228,7 @@ class _InferredLoss:
     def __init__(self, head: _Head) -> None:
         self.head = head
         self.forward = _Op(
-            head.module, "forward", f"{_LOSS_SCHEMA}Tensor", run=self.run,
+            head.module, "forward", f"{_LOSS_SCHEMA}(Tensor, Tensor)", run=self.run,
             fake=self.fake, derivative=functools.partial(_refuse_training, head.module),
             flops=lambda input, weight, *_: 2 * input.numel() * len(weight),
         )  # fmt: skip
@@ -209,10 +236,13 @@ class _InferredLoss:
     def run(
         self, input: Tensor, weight: Tensor, bias: Any, target: Tensor,
         class_weight: Any, upstream: None, *settings: Any,
-    ) -> Tensor:  # fmt: skip
+    ) -> tuple:  # fmt: skip
         head, options = self.head, _LossOptions(*settings)
-        ignored, rows = target == options.ignore_index, head.chunk_rows(weight, options)
-        _expect_words(head.module.function, target, ignored, len(weight))
+        ignored, rows = (
+            head.ignored(target, weight, options),
+            head.chunk_rows(weight, options),
+        )
+        statistics = head.new_statistics(input)
         order, lives = _counted_first(ignored, rows)
         columns = target.reshape(-1, 1)[order]
         losses = input.new_empty(len(input), 1, dtype=torch.float32)
@@ -221,20 +251,27 @@ class _InferredLoss:
             head.softmax(
                 options, 0.0, a=input.index_select(0, order[chunk]), b=weight,
                 bias=bias, target=columns[chunk], class_weight=class_weight,
-                live=lives[start // rows], losses=losses[chunk], out=None,
+                live=lives[start // rows], losses=losses[chunk],
+                statistics=None if statistics is None else statistics[chunk], out=None,
             )  # fmt: skip
-        return _reduce(losses, order, ignored, options.reduction)
+        loss = _reduce(losses, order, ignored, options.reduction)
+        return loss, _unsorted(statistics, order, ignored)
 
     def fake(
         self, input: Tensor, weight: Tensor, bias: Any, target: Tensor, *others: Any
-    ) -> Tensor:
+    ) -> tuple:
         shape = target.shape if _LossOptions(*others[2:]).reduction == "none" else ()
-        return input.new_empty(shape, dtype=torch.float32)
+        return input.new_empty(shape, dtype=torch.float32), self.head.new_statistics(
+            input
+        )
 
-    def __call__(
+    def __call__(self, *arguments: Any) -> Tensor:
+        return self.with_statistics(*arguments)[0]
+
+    def with_statistics(
         self, input: Tensor, weight: Tensor, bias: Any, target: Tensor,
         class_weight: Any, options: _LossOptions,
-    ) -> Tensor:  # fmt: skip
+    ) -> tuple:  # fmt: skip
         rows = input.reshape(target.numel(), weight.shape[1])
         return self.forward((rows, weight, bias, target, class_weight, None), *options)
 

@@ -16,8 +16,8 @@ from kgen.runtime.drivers.head import (
     _Head,
     _LossOptions,
     _reduce,
+    _unsorted,
 )
-from kgen.runtime.drivers.loss_checks import _expect_words
 from kgen.runtime.kernels.softmax import _GRAD_SCALE, _restore_kernel, _scale_kernel
 from kgen.runtime.launch.plan import _launch_over, _Plan
 from kgen.runtime.launch.running import _run_plan
@@ -45,7 +45,7 @@ class _TrainedLoss:
         self.head, module = head, head.module
         self.forward = _Op(
             module, "forward",
-            _LOSS_SCHEMA + "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+            _LOSS_SCHEMA + "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
             run=self.run, fake=self.fake, save=self.save, derivative=self.differentiate,
             flops=self.flops,
         )  # fmt: skip
@@ -63,10 +63,13 @@ class _TrainedLoss:
             flops=lambda terms, x, *_: 2 * terms.numel() * x.shape[1],
         )  # fmt: skip
 
-    def __call__(
+    def __call__(self, *arguments: Any) -> Tensor:
+        return self.with_statistics(*arguments)[0]
+
+    def with_statistics(
         self, input: Tensor, weight: Tensor, bias: Any, target: Tensor,
         class_weight: Any, options: _LossOptions,
-    ) -> Tensor:  # fmt: skip
+    ) -> tuple:  # fmt: skip
         """Settles what the forward pass keeps for backward, and runs it."""
         needs = [x is not None and _may_train(x) for x in (input, weight, bias)]
         is_one_chunk = target.numel() <= self.head.chunk_rows(weight, options)
@@ -79,12 +82,13 @@ class _TrainedLoss:
         keeps_terms = is_one_chunk and any(needs[1:]) and not has_units
         rows = input.reshape(target.numel(), weight.shape[1])
         tensors = rows, weight, bias, target, class_weight, None
-        return self.forward(tensors, *options[:-2], needs, keeps_terms)[0]
+        results = self.forward(tensors, *options[:-2], needs, keeps_terms)
+        return results[0], results[-1]
 
     def fake(
         self, input: Tensor, weight: Tensor, bias: Any, target: Tensor, *others: Any
     ) -> tuple:
-        """The loss, the gradients of input, weight and bias, and the terms."""
+        """The loss, the three gradients, the terms, and the statistics."""
         options = _LossOptions(*others[2:])
         tokens, vocabulary = input.shape[0], weight.shape[0]
         width = _padded(vocabulary)
@@ -97,10 +101,11 @@ class _TrainedLoss:
             empty(weight.shape) if sums and needs_weight else None,
             empty(vocabulary, 1) if sums and needs_bias else None,
             input.new_empty(tokens, width) if options.keeps_terms else None,
+            self.head.new_statistics(input),
         )
 
     def flops(self, input: Tensor, weight: Tensor, *others: Any) -> int:
-        _, d_input, d_weight, _, _ = self.fake(input.to("meta"), weight, *others)
+        _, d_input, d_weight, *_ = self.fake(input.to("meta"), weight, *others)
         products = 1 + (d_input is not None) + (d_weight is not None)
         return 2 * input.numel() * len(weight) * products
 
@@ -111,9 +116,11 @@ class _TrainedLoss:
         """The head's gradients are summed over tokens, each weighted by `upstream`."""
         head, options, vocabulary = self.head, _LossOptions(*settings), len(weight)
         made = self.fake(input, weight, bias, target, None, None, *settings)
-        _, d_input, d_weight, d_bias, kept = made
-        ignored, rows = target == options.ignore_index, head.chunk_rows(weight, options)
-        _expect_words(head.module.function, target, ignored, vocabulary)
+        _, d_input, d_weight, d_bias, kept, statistics = made
+        ignored, rows = (
+            head.ignored(target, weight, options),
+            head.chunk_rows(weight, options),
+        )
         order, lives = _counted_first(ignored, rows)
         # An ignored token has no target, even if ignore_index is a word.
         columns = target.masked_fill(ignored, -1).reshape(-1, 1)[order]
@@ -135,7 +142,8 @@ class _TrainedLoss:
             terms: Any = None if scratch is None else scratch[: len(tokens)]
             found = head.softmax(
                 options, window, a=tokens, b=weight, bias=bias, target=columns[chunk],
-                class_weight=class_weight, live=live, losses=losses[chunk], out=terms,
+                class_weight=class_weight, live=live, losses=losses[chunk],
+                statistics=None if statistics is None else statistics[chunk], out=terms,
             )  # fmt: skip
             factors, steepest = found["factors"].T, found.get("steepest")
             del found  # To free the strips' sums.
@@ -160,7 +168,14 @@ class _TrainedLoss:
         if d_input is not None:  # No product wrote the rows that were skipped.
             d_input.masked_fill_(ignored.reshape(-1, 1), 0)
         loss = _reduce(losses, order, ignored, options.reduction)
-        return loss, d_input, d_weight, d_bias, kept
+        return (
+            loss,
+            d_input,
+            d_weight,
+            d_bias,
+            kept,
+            _unsorted(statistics, order, ignored),
+        )
 
     def save(self, ctx: Any, inputs: tuple, output: tuple) -> None:
         """Keeps only what the wanted gradients read."""
@@ -170,7 +185,7 @@ class _TrainedLoss:
         is_left = any(options.needs[1:]) and not is_summed  # The head's, for backward.
         again = (weight, bias) if is_left and not options.keeps_terms else (None, None)
         kept = input if is_left else None, *again, class_weight, target
-        ctx.save_for_backward(*kept, *output[1:])
+        ctx.save_for_backward(*kept, *output[1:5])
         ctx.facts = input.dtype, weight.shape[0], options
         ctx.set_materialize_grads(False)  # Nothing flows back into the other outputs.
 
@@ -182,6 +197,8 @@ class _TrainedLoss:
             _refuse_training(self.head.module)
         counted = (target != options.ignore_index).reshape(-1, 1)
         scale = grad.reshape(-1, 1) / _GRAD_SCALE.value
+        if self.head.has_statistics:  # The kernels' terms leave out the temperature.
+            scale = scale * options.scalars[-1]
         if options.reduction == "mean":
             scale = scale / counted.sum().clamp(min=1)
         upstream = torch.where(counted, scale, 0)
@@ -192,7 +209,7 @@ class _TrainedLoss:
         if weight is not None:  # No one chunk held the terms.
             again = options._replace(reduction="sum", needs=[False, *needs[1:3]])
             tensors = input, weight, bias, target, class_weight, upstream
-            _, _, d_weight, d_bias, _ = self.forward(tensors, *again)
+            _, _, d_weight, d_bias, *_ = self.forward(tensors, *again)
 
         def finish(sums: Tensor, is_bias: bool) -> Tensor:
             if not options.keeps_terms:

@@ -50,6 +50,22 @@ def _check_loss(
     _expect_shape(label, target, (*tokens, *each))
 
 
+def _check_log_probs(
+    module: _Module, input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor,
+    temperature: float,
+) -> None:  # fmt: skip
+    function = module.function
+    if (
+        weight.dim() != 2 or weight.shape[0] > 2**24
+    ):  # float32 holds each word's number.
+        wanted = "linear_weight must be (N, K) with N at most 2**24"
+        raise RuntimeError(f"{function}: {wanted}, got {tuple(weight.shape)}")
+    _expect(f"{function}: target", target, (torch.int64,), input.device)
+    _check_loss(module, input, weight, bias, target, None)
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"{function}: temperature must be above 0, got {temperature}")
+
+
 def _check_loss_options(function: str, own: Any, options: Any) -> None:
     """`own` are the call's _LossOptions, and `options` is torch's argument."""
     _, smoothing, ignore_index, reduction, max_scratch, *_ = own

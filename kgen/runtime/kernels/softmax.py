@@ -108,7 +108,8 @@ def _join_strips(
     if logit_sums is not None:
         loss = (1 - smoothing) * loss + smoothing * (mean * peak - logit_sum / V)
     loss += mass * tl.log(total)
-    _store(losses, m, 0, tl.where(column < V, loss, float("nan")))
+    # Another rank may have the target. It then needs the log of this one's sum.
+    _store(losses, m, 0, tl.where(column < V, loss, peak + tl.log(total)))
     if out is not None:
         # Unshifted terms are the gradient but for a factor. Others must be mended.
         ready = (shifted == 0) & (peak >= 0) & (peak < window)
@@ -122,7 +123,8 @@ def _join_strips(
         rounded = entry.to(pointers.dtype.element_ty)
         tl.store(pointers, rounded, inside)
         # The target's entry is the row's largest, so the factor undoes its rounding.
-        factor *= tl.where(ready & (tl.abs(entry) > 1e-30), entry / rounded, 1)
+        is_rounded = ready & (column < V) & (tl.abs(entry) > 1e-30)
+        factor *= tl.where(is_rounded, entry / rounded, 1)
         _store(factors, m, 0, factor)
         _store(peaks, m, 0, peak)
         _store(gains, m, 0, tl.where(ready, 0, mass * _GRAD_SCALE / total))

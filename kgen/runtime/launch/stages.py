@@ -1,8 +1,9 @@
 """One plan for an op of many stages
 
-Such an op's code runs once for each layout, on tensors with no memory. Its allocations,
-launches and calls of torch become the steps of one plan, which later calls just run.
-For torch.compile the same code runs with no plan, and only makes its results.
+Such an op's code runs once for each layout, on tensors with no memory. Its
+allocations, launches and calls of torch become the steps of one plan, which later
+calls just run. For torch.compile the same code runs with no plan, and only makes its
+results.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +29,7 @@ class _Results(_Step):
         values["results"] = tuple(map(values.get, self.facts))
 
 
-class _View(_Step):
+class _TakeView(_Step):
     """Adds a view of one of the call's tensors, which starts `offset` values later."""
 
     def __init__(self, name: Any, source: Any, view: Tensor, offset: int) -> None:
@@ -80,7 +81,7 @@ class _Recipe:
         if x is whole or (is_pointer and not offset):
             return name
         view = f"view {len(self.plan.steps)}"
-        self.plan.steps.append(_View(view, name, x, offset))
+        self.plan.steps.append(_TakeView(view, name, x, offset))
         return view
 
     def rename(self, tensors: dict[str, Any]) -> None:

@@ -32,6 +32,8 @@ from kgen.runtime.swap.sites.rope import _Rope
 from kgen.runtime.swap.sites.site import _Owner, _Site
 from kgen.runtime.swap.sites.unaligned import _Unaligned
 from kgen.runtime.swap.sites.whole_mlp import _WholeMlp
+from kgen.runtime.swap.trainers import _fuse_label_smoothing, _is_trainer, _models_of
+from kgen.runtime.swap.trl_head import _TrlHead, _trls_forward
 
 # The first of these that knows a module has it.
 _KINDS_OF_SITE = (
@@ -56,7 +58,8 @@ def _site_of(module: Any, kind: type[_Site], itemsize: int) -> _Site | None:
     except Exception as error:  # What runs without swap must run with it.
         problem = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise _Unfit(f"it could not be examined ({problem})") from error
-    if site and "forward" in vars(module) and not _installed(module):
+    has_own_forward = "forward" in vars(module) and not _trls_forward(module)[0]
+    if site and has_own_forward and not _installed(module):
         raise _Unfit("it has a forward of its own")
     if site and "parametrizations" in module._modules:
         raise _Unfit("it has a parametrization")
@@ -155,9 +158,25 @@ def _take(report: _Report, found: _Found, settings: _Settings) -> None:
         report.skipped.pop(found.name, None)
 
 
+def _take_trl_head(report: _Report, name: str, model: Any) -> None:
+    """TRL does not call the model's loss, so this takes its line in the report."""
+    try:
+        head = _TrlHead(model)
+        if head.kind not in report._swap.kernels:
+            raise _Unfit(f"swap.py has no module for {head.kind}")
+    except _Unfit as error:
+        report.swapped.pop(name, None)
+        report.skipped[name] = f"no fused head for TRL: {error}"
+        return
+    head.install(model, report._swap)
+    report.swapped[name] = head.kind
+    report.skipped.pop(name, None)
+
+
 def _check_arguments(model: Any, where: Any, min_rows: Any, loss: Any) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"swap: model must be an nn.Module, got {type(model).__name__}")
+        wanted = "model must be an nn.Module or a Trainer"
+        raise TypeError(f"swap: {wanted}, got {type(model).__name__}")
     if not (where is None or callable(where)):
         raise TypeError(f"swap: where must be a function, got {where!r}")
     if not (min_rows is None or (type(min_rows) is int and min_rows >= 0)):
@@ -188,11 +207,13 @@ def _quantise_model(
 
 
 def _swap_model(
-    model: nn.Module, kernels: dict[str, Any], dtypes: Sequence[torch.dtype],
+    model: Any, kernels: dict[str, Any], dtypes: Sequence[torch.dtype],
     where: Callable | None, min_rows: int | None, loss: bool | str,
     quantising: _Quantising | None = None,
 ) -> _Report:  # fmt: skip
     """All that can fail comes before the first change to the model."""
+    trainer = model if _is_trainer(model) else None
+    model = _models_of(trainer) if trainer else model
     _check_arguments(model, where, min_rows, loss)
     report = _Report(_Swap(kernels, dtypes), _has_where=where is not None)
     settings = _Settings(min_rows, loss, _width(model))
@@ -212,4 +233,9 @@ def _swap_model(
         sites = picked_sites()
     for found in sites:
         _take(report, found, settings)
+    for found in sites:
+        if loss and found.is_loss and _trls_forward(found.module)[0]:
+            _take_trl_head(report, found.name, found.module)
+    if loss and trainer:
+        _fuse_label_smoothing(trainer, report._swap)
     return report

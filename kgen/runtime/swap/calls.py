@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,6 +60,11 @@ class _Swap:
         self.examined: weakref.WeakKeyDictionary = (
             weakref.WeakKeyDictionary()
         )  # Blocks.
+        self.chains: dict[tuple, bool] = {}  # What is known of backbones.
+        self.rows: Counter[str] = (
+            Counter()
+        )  # "all" and "left out", in batches with a mask.
+        self.pads_kept: Counter[str] = Counter()  # The other such batches, by reason.
         self.counts: dict[tuple[str, str | None], int] = {}  # By kind and reason.
         self.count = _counter(self.counts)
 

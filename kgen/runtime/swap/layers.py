@@ -171,6 +171,10 @@ def _is_lora(module: Any) -> bool:
     return isinstance(module, _loaded(_PEFT_LAYERS, "LoraLayer") or ())
 
 
+def _is_fsdp_unit(module: Any) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def _is_model(module: Any) -> bool:
     cls = _loaded("transformers.modeling_utils", "PreTrainedModel")
     return cls is not None and isinstance(module, cls)

@@ -65,6 +65,12 @@ class _Report:
         counts = self._swap.counts.items()
         return Counter({(kind, reason): n for (kind, reason), n in counts if reason})
 
+    @property
+    def rows_left_out(self) -> float:
+        """The share of the rows that got no work, in batches with a mask."""
+        rows = self._swap.rows
+        return rows["left out"] / (rows["all"] or 1)
+
     def undo(self) -> None:
         """Gives the model its own code back."""
         if self._has_quantised:
@@ -94,6 +100,10 @@ class _Report:
             lines += ["Calls", *self._calls()]
         elif self.swapped:
             lines.append("No calls yet")
+        if rows := self._swap.rows["all"]:
+            lines.append(f"Padding: {self.rows_left_out:.0%} of {rows} rows left out")
+        for reason, count in self._swap.pads_kept.items():
+            lines.append(f"Padding: kept in {count} calls, since {reason}")
         if verdict := self._verdict():
             lines.append(verdict)
         return "\n".join(lines)

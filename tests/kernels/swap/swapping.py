@@ -17,6 +17,8 @@ from kgen.vendor import adopted
 USUAL = "loss", "capped_loss", "experts_silu", "gated_silu", "linear_gelu_tanh", "unaligned", "lora"
 OF_BLOCKS = tuple(site for site in SITES if site.startswith(("block", "mlp_", "rope", "norm")))
 WIDE = tuple(site for site in SITES if site.removeprefix("lora_") not in (*WEIGHTS, *OF_BLOCKS))
+PADDED = "loss", "capped_loss", "log_probs", "capped_log_probs", "experts_silu", "norm", "block"
+PADDED += "block_lora", "mlp_silu", "mlp_silu_lora", "mlp_gelu_tanh"
 # Of a tensor's largest value. In fp32 only the order of the sums differs.
 TOLERANCE = 2e-4
 
@@ -45,6 +47,14 @@ def batch(rows=2, length=12):
     labels = tokens.clone()
     labels[0, :3] = -100
     return {"input_ids": tokens.to(DEVICE), "labels": labels.to(DEVICE)}
+
+
+def padded(*masks, prompt=0):
+    """Each mask is a string of 0 and 1. So many of each sequence's tokens have no label."""
+    mask = torch.tensor([[int(x) for x in row] for row in masks], device=DEVICE)
+    tokens = batch(*mask.shape)["input_ids"]
+    labels = tokens.masked_fill((mask == 0) | (mask.cumsum(1) <= prompt), -100)
+    return {"input_ids": tokens, "attention_mask": mask, "labels": labels}
 
 
 def gradients(model):

@@ -250,7 +250,7 @@ def test_float32_adapters_need_no_autocast():
 def test_other_adapters_give_the_same(options, change):
     model = adapted(built(), **options)
     model.enable_input_require_grads()
-    assert not assert_unchanged(model, change).fused["block"]
+    assert assert_unchanged(model, change).fused["block"] == (0 if options else 2)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

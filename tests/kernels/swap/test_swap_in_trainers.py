@@ -10,6 +10,7 @@ transformers = pytest.importorskip("transformers")
 from families import llama, tiny_config, tiny_model  # noqa: E402
 from support import DEVICE, ON_GPU, run_script  # noqa: E402
 from swapping import (  # noqa: E402
+    PADDED,
     assert_as_accurate,
     assert_every_kind_ran,
     assert_same,
@@ -190,3 +191,11 @@ def test_ddp_fsdp2_and_tensor_parallelism_on_two_ranks(tmp_path):
     hidden = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     printed = run_script("swap/script_two_ranks.py", folder_for(), tmp_path / "store", **hidden)
     assert printed.count("agrees") == 6
+
+
+def test_blocks_and_padding_on_two_ranks(tmp_path):
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    arguments = folder_for(PADDED), tmp_path / "store"
+    assert (
+        run_script("swap/script_blocks_on_two_ranks.py", *arguments, **hidden).count("agrees") == 3
+    )

@@ -24,7 +24,7 @@ PARTS = {
 
 
 def built(family):
-    one_layer = {"num_hidden_layers": 1} if family in ("granite", "glm4", "phi") else {}
+    one_layer = {"num_hidden_layers": 1} if family in ("granite", "glm4", "phi", "olmo2") else {}
     return tiny_model(family, **one_layer).to(DEVICE)
 
 
@@ -91,6 +91,14 @@ def test_in_half_precision_and_checkpointed_it_is_as_accurate(dtype):
     report = swap(model, SITES, "bf16", loss=False)
     assert_as_accurate(step(model, autocast=True), theirs, exact)
     assert set(report.fused) == PARTS["gemma2"]
+
+
+def test_tables_in_float32_are_taken_if_the_model_narrows_q_again():
+    model = built("olmo2").bfloat16()
+    exact, theirs = step(copy.deepcopy(model).float()), step(model)
+    report = swap(model, SITES, "bf16", loss=False)
+    assert_as_accurate(step(model), theirs, exact)
+    assert report.fused["rope"]
 
 
 def test_under_compile_there_is_no_graph_break():

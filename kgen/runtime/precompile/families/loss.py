@@ -24,6 +24,7 @@ _USUAL_MAX_SCRATCH = 2**30
 
 @dataclasses.dataclass(frozen=True)
 class _LossFamily(_PlainFamily):
+    is_a_loss: bool  # Or it gives log-probabilities, and has fewer options.
     takes_class_weights: bool
     trains_through_epilogue: bool
 
@@ -36,6 +37,8 @@ class _LossFamily(_PlainFamily):
     def add_flags(self, parser: argparse.ArgumentParser) -> None:
         add = parser.add_argument
         add("--max-scratch", type=int, default=self.max_scratch, help="as in the call")
+        if not self.is_a_loss:
+            return
         add("--label-smoothing", action="store_true", help="the call has it")
         if self.takes_class_weights:
             add("--class-weights", action="store_true", help="the call has weight")
@@ -53,6 +56,10 @@ class _LossFamily(_PlainFamily):
             raise ValueError(f"{self.facts.function}: {wanted}, got {max_scratch!r}")
         if class_weights and not self.takes_class_weights:
             raise _does_not_apply(self.facts, "class_weights")
+        if label_smoothing and not self.is_a_loss:
+            raise _does_not_apply(self.facts, "label_smoothing")
+        if probabilities and not self.is_a_loss:
+            raise _does_not_apply(self.facts, "probabilities")
         return dataclasses.replace(
             self,
             max_scratch=max_scratch,
@@ -79,9 +86,13 @@ class _LossFamily(_PlainFamily):
     def calls(self, sample: _Sample) -> Iterable[_SampleCall]:
         tokens, vocabulary = sample.sizes["M"], sample.sizes["N"]
         dtype = _TORCH_DTYPES[sample.dtype]
-        for reduction in ("mean", "none"):  # "sum" has the kernels of "mean".
+        reductions = [
+            {"reduction": "mean"},
+            {"reduction": "none"},
+        ]  # "sum" is as "mean".
+        for options in reductions if self.is_a_loss else [{}]:
             call = _plain_call(self.facts, sample)
-            call.others["reduction"] = reduction
+            call.others.update(options)
             call.others["max_scratch"] = self.max_scratch
             if self.probabilities:
                 call.others["target"] = _meta_tensor((tokens, vocabulary), dtype)

@@ -85,6 +85,8 @@ class _Gathered:
         self, layer: Any, prefixes: tuple[str, ...], heights: Any = None
     ) -> None:
         """One layer may stand for several of the op's, whose `heights` divide it."""
+        if _is_lora(layer) and _is_just_its_base(layer):
+            layer = layer._modules["base_layer"]
         is_adapted = _is_lora(layer)
         reason = _adapted_flaw(layer) if is_adapted else _layer_flaw(layer)
         self.reason = self.reason or reason
@@ -151,6 +153,13 @@ def _layer_flaw(layer: Any) -> str | None:
         return "a layer in it is no linear one"
     reason = _watcher(layer)
     return reason and f"a layer in it {reason}"
+
+
+def _is_just_its_base(layer: Any) -> bool:
+    """If its adapters are both merged and disabled, its call unmerges them."""
+    is_off = layer.disable_adapters or layer.merged or not _adapters(layer)
+    unmerges = layer.disable_adapters and layer.merged
+    return is_off and not unmerges and _is_pefts_own(layer) and not _watcher(layer)
 
 
 def _adapted_flaw(layer: Any) -> str | None:

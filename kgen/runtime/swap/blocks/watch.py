@@ -1,8 +1,9 @@
 """Telling quickly that a block is as it was
 
 Checking each of a block's children would take the host longer than all its launches.
-Those checks read only classes, the modules' own attributes, and what a probe recorded.
-So their verdict holds for as long as these compare equal, which Python finds in C.
+Those checks read only classes, the modules' own attributes, and what a probe
+recorded. So their verdict holds for as long as these compare equal, which Python
+finds in C.
 """
 
 import itertools
@@ -88,6 +89,9 @@ class _Watch:
             [*itertools.starmap(getattr, self.methods)],
             [_snapshot(read(x, name, _Mark.MISSING)) for read, x, name in self.reads],
         )
+
+    def finds_no_hook(self) -> bool:
+        return not (self.hooks or any(self.no_hooks))
 
     def finds_no_change(self) -> bool:
         try:

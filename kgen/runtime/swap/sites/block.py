@@ -20,6 +20,7 @@ from kgen.runtime.swap.blocks.gathering import (
     _MlpLayers,
 )
 from kgen.runtime.swap.blocks.reading import _fit_for_rope, _Halves, _halves
+from kgen.runtime.swap.blocks.rows import _LIVE_ROWS, _LiveRows
 from kgen.runtime.swap.blocks.slots import _OTHER_KEYWORDS
 from kgen.runtime.swap.blocks.trace import (
     _INTERFACES,
@@ -81,31 +82,52 @@ class _Block(_Site):
     def call(
         self, owner: _Owner, module: Any, forward: Callable, args: tuple, kwargs: dict
     ) -> Any:
+        live = kwargs.pop(_LIVE_ROWS, None)
+        if live is None:
+            return self.run(owner, module, forward, args, kwargs, None)
+        (x,) = live.packed(args[0]) if module is live.first else args[:1]
+        x = self.run(owner, module, forward, (x, *args[1:]), kwargs, live)
+        return live.padded(x)[0] if module is live.last else x
+
+    def run(
+        self, owner: _Owner, module: Any, forward: Callable, args: tuple, kwargs: dict,
+        live: _LiveRows | None,
+    ) -> Any:  # fmt: skip
         values, calls = self.bind(args, kwargs), self.calls(owner.swap, module)
         x = values and values[self.defaults[0][0]]
-        reason = self.flaw(module, values) if values else _OTHER_ARGUMENTS
+        reason = self.flaw(module, values, live) if values else _OTHER_ARGUMENTS
         reason = reason or calls.qkv.obstacle(owner.swap, x, calls.projection)
         reason = owner.decide(module, reason)
         owner.count(reason)
-        if reason or not values:
+        if values and not reason:
+            x = self.first_half(owner.swap, module, values, calls, live)
+            return self.second_half(owner, module, x, calls.mlp)
+        if live is None:
             return forward(module, *args, **kwargs)
-        x = self.first_half(owner.swap, module, values, calls)
-        return self.second_half(owner, module, x, calls.mlp)
+        return live.packed(forward(module, *live.padded(args[0]), *args[1:], **kwargs))[
+            0
+        ]
 
     def calls(self, swap: _Swap, module: Any) -> _Calls:
         """As the block's children are now."""
         if torch.compiler.is_dynamo_compiling():
             return self.gather(module)
-        earlier = swap.examined.get(module)
-        if earlier and earlier[0] == module.training and earlier[1].finds_no_change():
-            return earlier[2]
-        swap.examined.pop(module, None)
+        earlier = swap.examined.get(module, ())
+        for training, watch, calls in earlier:
+            if training == module.training and watch.finds_no_change():
+                return calls
         calls = self.gather(module)
         if not any(call and call.reason for call in calls):
             watch = self.watch(module, forget=lambda _: swap.examined.clear())
-            if watch.is_reliable:
-                swap.examined[module] = module.training, watch, calls
+            if watch.is_reliable:  # A trainer may turn its adapters off in each step.
+                swap.examined[module] = (module.training, watch, calls), *earlier[:2]
         return calls
+
+    def is_known_unwatched(self, swap: _Swap, module: Any) -> bool:
+        """Whether it has examined the parts that it fuses, and they have no hook."""
+        return any(
+            watch.finds_no_hook() for _, watch, _ in swap.examined.get(module, ())[:1]
+        )
 
     def gather(self, module: Any) -> _Calls:
         halves, layers = self.halves[module.training], self.mlps[module.training]
@@ -137,7 +159,7 @@ class _Block(_Site):
             return None
         return values | {_OTHER_KEYWORDS: others}
 
-    def flaw(self, module: Any, values: dict[str, Any]) -> str | None:
+    def flaw(self, module: Any, values: dict[str, Any], live: Any) -> str | None:
         halves, x = self.halves[module.training], values[self.defaults[0][0]]
         if _has_few_rows(x, self.min_rows):
             return _FEW_ROWS
@@ -148,18 +170,23 @@ class _Block(_Site):
         tables, width = values["position_embeddings"], halves.first.rotated
         if not (isinstance(tables, tuple) and len(tables) == 2):
             return "its tables for RoPE are unusual"
-        if width and not _fit_for_rope(tables, (*x.shape[:2], width), x.device):
+        tokens = live.shape if live else x.shape[:2]
+        if width and not _fit_for_rope(tables, (*tokens, width), x.device):
             return "its tables for RoPE are unusual"
         return None
 
     def first_half(
-        self, swap: _Swap, module: Any, values: dict, calls: _Calls
+        self, swap: _Swap, module: Any, values: dict, calls: _Calls, live: Any
     ) -> Tensor:
         half, x = self.halves[module.training].first, values[self.defaults[0][0]]
         attention = module._modules[half.attention]
         values["cos"], values["sin"] = values["position_embeddings"]
         tables = {"cos": values["cos"], "sin": values["sin"]} if half.rotated else {}
+        if live:
+            tables = {name: live.table(table) for name, table in tables.items()}
         q, k, v, x = calls.qkv.run(swap, x, **tables)
+        if live:  # Attention sees the tokens in their places.
+            q, k, v = live.padded_heads(q, k, v)
         if half.cache and values[half.cache] is not None:
             # Read only here, so that compiled blocks can share a graph in training.
             values["layer_idx"] = attention.layer_idx
@@ -170,6 +197,8 @@ class _Block(_Site):
         attend = table.get_interface(implementation, half.eager_attention)
         args, kwargs = half.attend.filled(values)
         mixed = attend(attention, q, k, v, *args, **kwargs)[0].flatten(2)
+        if live:
+            (mixed,) = live.packed(mixed)
         return calls.projection.run(swap, mixed, residual=x)
 
     def second_half(

@@ -6,8 +6,9 @@ input. Everything else, such as a router's loss and the output, is the model's o
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,7 @@ from kgen.runtime.swap.calls import (
 from kgen.runtime.swap.layers import (
     _has_weight,
     _is_defined_in,
+    _is_fsdp_unit,
     _is_linear,
     _is_lora,
     _is_model,
@@ -41,12 +43,25 @@ from kgen.runtime.swap.logits import (
     _probe_logits,
 )
 from kgen.runtime.swap.no_logits import _NO_LOGITS
+from kgen.runtime.swap.padding import _WithoutPads
 from kgen.runtime.swap.reads import _change
 from kgen.runtime.swap.sites.site import _NEW_FORWARD, _Owner, _rows_at, _Site
-from kgen.runtime.swap.view import _view
+from kgen.runtime.swap.view import _View, _view
 
 _LOSSES = "transformers.loss.loss_utils"
 _MANY_LOGITS = 2**24  # With their copies and gradients, so many take 200 MB.
+_SCRATCH_OF_A_FROZEN_HEAD = 2**28  # No gradient is then summed over the chunks.
+
+
+class _Smoothed(NamedTuple):
+    """A trainer's wish for the sum of the smoothed losses, in place of the logits."""
+
+    labels: Tensor
+    smoothing: float
+    ignore_index: int
+
+
+_SMOOTHED: ContextVar[_Smoothed | None] = ContextVar("smoothed", default=None)
 
 
 def _head_name(model: Any) -> str | None:
@@ -61,10 +76,6 @@ def _descendant(module: Any, path: tuple[str, ...]) -> Any:
     for name in path:
         module = getattr(module, name)
     return module
-
-
-def _is_fsdp_unit(module: Any) -> bool:
-    return hasattr(type(module), "_get_fsdp_state")
 
 
 def _active_copy(head: Any) -> Any:
@@ -161,14 +172,10 @@ class _Loss(_Site):
         self.later[:] = finding, *self.later[:3]
         return finding
 
-    def reason_to_keep_logits(
-        self, model: Any, args: tuple, kwargs: dict
-    ) -> str | None:
-        skips = kwargs.pop("skip_logits", None)
+    def reason_to_keep_logits(self, model: Any, given: dict, skips: Any) -> str | None:
         if skips is None:
             is_training = model.training and torch.is_grad_enabled()
             skips = self.when == "always" or (self.when and is_training)
-        given = dict(zip(self.argument_names, args, strict=False)) | kwargs
         if given.get("labels") is None:
             return _NO_LABELS
         if not skips:
@@ -187,11 +194,16 @@ class _Loss(_Site):
         self, owner: _Owner, module: Any, forward: Callable, args: tuple, kwargs: dict
     ) -> Any:
         ending = None
+        given = dict(zip(self.argument_names, args, strict=False)) | kwargs
+        smoothed = _smoothing_for(module, given)
+        if smoothed:
+            given["labels"] = smoothed.labels
         reason: str | None
         if _own_forward(module) is not self.forward:  # It may take skip_logits itself.
             reason = _NEW_FORWARD
         else:
-            reason = self.reason_to_keep_logits(module, args, kwargs)
+            skips = kwargs.pop("skip_logits", None)
+            reason = self.reason_to_keep_logits(module, given, skips)
         if reason is None:
             ending, reason, _ = self.finding(module)
         if ending is not None and ending.kind not in owner.swap.kernels:
@@ -203,10 +215,37 @@ class _Loss(_Site):
         # A checkpoint's second run is fused even where the checks above ended early.
         ending = ending or self.finding(module).ending
         call = _LossCall(owner, module, self.head, ending)
-        view = _view(module, self.head, call.head, loss_function=call.loss)
-        output = forward(view, *args, **kwargs)
+        replaced = {"loss_function": call.loss} | call.backbone(given)
+        output = forward(
+            _view(module, self.head, call.head, **replaced), *args, **kwargs
+        )
         owner.count(call.reason)
-        return output if call.reason else _without_logits(output, call.vocabulary)
+        if smoothed:
+            if call.reason is None:
+                output["logits"] = call.smoothed_sum(smoothed)
+            return output
+        if (
+            call.reason and not call.live
+        ):  # The logits of pads that were left out are wrong.
+            return output
+        return _without_logits(output, call.logits)
+
+
+def _is_causal(model: Any) -> bool:
+    return model.loss_function is _loaded(_LOSSES, "ForCausalLMLoss")
+
+
+def _shifted(labels: Tensor, ignore_index: int) -> Tensor:
+    return F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+
+
+def _smoothing_for(model: Any, given: dict) -> _Smoothed | None:
+    if given.get("labels") is not None or torch.compiler.is_dynamo_compiling():
+        return None
+    smoothed, is_a_dict = _SMOOTHED.get(), given.get("return_dict") is not False
+    if smoothed is None or "shift_labels" in given or not _is_causal(model):
+        return None
+    return smoothed if is_a_dict and model.config.return_dict else None
 
 
 def _examine(model: Any, head: tuple[str, ...], training: bool) -> _Finding:
@@ -224,7 +263,35 @@ class _LossCall:
         self.layer = _active_copy(self.real_head)
         self.vocabulary = _sizes(self.layer)[0]
         self.hidden: Any = None
+        self.logits: Any = None  # What the head gave.
+        self.without_pads: _WithoutPads | None = None
         self.reason: str | None = "its head was not called"
+
+    @property
+    def live(self) -> Any:
+        return self.without_pads and self.without_pads.live
+
+    def backbone(self, given: dict) -> dict[str, Any]:
+        """What stands for the backbone, by its name, if that can leave out the pads."""
+        if given.get("attention_mask") is None or torch.compiler.is_dynamo_compiling():
+            return {}
+        name, labels = self.model.base_model_prefix, given.get("labels")
+        backbone = self.model._modules.get(name)
+        if backbone is None or not _is_causal(self.model) or labels is None:
+            return {}
+        if (
+            labels.numel() < self.owner.site.min_rows
+        ):  # The caller then gets the logits.
+            return {}
+        ignore_index, target = (
+            given.get("ignore_index", -100),
+            given.get("shift_labels"),
+        )
+        target = _shifted(labels, ignore_index) if target is None else target
+        self.without_pads = _WithoutPads(
+            self.owner.swap, backbone, target != ignore_index
+        )
+        return {name: _View(backbone, {}, self.without_pads)}
 
     def head(self, hidden: Tensor) -> Tensor:
         reason: str | None
@@ -237,9 +304,11 @@ class _LossCall:
             reason = _obstacle(self.owner.swap.dtypes, hidden, *weights)
         self.reason = self.owner.decide(self.model, reason)
         if self.reason:
-            return self.real_head(hidden)
-        self.hidden = hidden
-        return hidden.new_empty((*hidden.shape[:-2], 0, self.vocabulary))
+            self.logits = self.real_head(hidden)
+        else:
+            self.hidden = hidden
+            self.logits = hidden.new_empty((*hidden.shape[:-2], 0, self.vocabulary))
+        return self.logits
 
     def loss(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.reason:
@@ -255,23 +324,31 @@ class _LossCall:
         if self.model.loss_function is _loaded(_LOSSES, "ForMaskedLMLoss"):
             target = labels
         elif shift_labels is None:
-            target = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+            target = _shifted(labels, ignore_index)
         else:
             target = shift_labels
-        target = target.reshape(-1).to(self.hidden.device)
         reduction = "mean" if num_items_in_batch is None else "sum"
-
-        def run(hidden: Tensor) -> Tensor:
-            options = {"ignore_index": ignore_index, "reduction": reduction}
-            return self.cross_entropy(hidden.flatten(0, -2), target, options)
-
-        if _is_fsdp_unit(self.layer):
-            loss = _in_place_of_forward(self.layer, run, self.hidden)
-        else:
-            loss = run(self.hidden)
+        loss = self.loss_at(target, ignore_index=ignore_index, reduction=reduction)
         if isinstance(num_items_in_batch, Tensor):
             num_items_in_batch = num_items_in_batch.to(loss.device)
         return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+    def smoothed_sum(self, smoothed: _Smoothed) -> Tensor:
+        labels, smoothing, ignore_index = smoothed
+        options = {"ignore_index": ignore_index, "label_smoothing": smoothing}
+        return self.loss_at(_shifted(labels, ignore_index), reduction="sum", **options)
+
+    def loss_at(self, target: Tensor, **options: Any) -> Tensor:
+        hidden, target = self.hidden, target.reshape(-1).to(self.hidden.device)
+        if self.live and hidden.shape[:-1] == self.live.shape:
+            (hidden,), target = self.live.packed(hidden), target[self.live.places[0]]
+
+        def run(hidden: Tensor) -> Tensor:
+            return self.cross_entropy(hidden.flatten(0, -2), target, options)
+
+        if _is_fsdp_unit(self.layer):
+            return _in_place_of_forward(self.layer, run, hidden)
+        return run(hidden)
 
     def cross_entropy(self, hidden: Tensor, target: Tensor, options: dict) -> Tensor:
         weight, ending = _weight(self.layer), self.ending
@@ -279,8 +356,8 @@ class _LossCall:
             options["scale"] = ending.scale
         if ending.cap is not None:
             options["cap"] = ending.cap
-        if not weight.requires_grad:  # No gradient is then summed over the chunks.
-            options["max_scratch"] = 2**28
+        if not weight.requires_grad:
+            options["max_scratch"] = _SCRATCH_OF_A_FROZEN_HEAD
         kernel = self.owner.swap.kernels[ending.kind]
         return kernel(hidden, weight, target, linear_bias=self.layer.bias, **options)
 
@@ -297,9 +374,11 @@ def _in_place_of_forward(layer: Any, function: Callable, x: Tensor) -> Tensor:
             layer.forward = earlier
 
 
-def _without_logits(output: Any, vocabulary: int) -> Any:
+def _without_logits(output: Any, logits: Tensor) -> Any:
+    """The model may have scaled them, so they go by their shape."""
+
     def is_logits(x: Any) -> bool:
-        return isinstance(x, Tensor) and x.shape[-2:] == (0, vocabulary)
+        return isinstance(x, Tensor) and x.shape == logits.shape
 
     if isinstance(output, tuple):
         return tuple(_NO_LOGITS if is_logits(x) else x for x in output)

@@ -1,7 +1,7 @@
 """The site of an attention's RoPE
 
-transformers' attentions call it as a global of their file. So each call runs a copy of
-the attention's forward with globals of its own, and no other model notices.
+transformers' attentions call it as a global of their file. So each call runs a copy
+of the attention's forward with globals of its own, and no other model notices.
 """
 
 import contextlib
@@ -81,11 +81,23 @@ def _does(function: Callable, rotation: _Rotation, trace: _BlockTrace) -> bool:
     return bool(agreements) and all(agreements)
 
 
+def _keeps_dtype(function: Callable, trace: _BlockTrace) -> bool:
+    """Whether q keeps its dtype beside wider tables, as in OLMo."""
+    q, table = (
+        trace.random(1, 1, 1, _PROBED_WIDTH).float(),
+        trace.random(1, 1, _PROBED_WIDTH),
+    )
+    with contextlib.suppress(RuntimeError):
+        return function(q, q, table, table)[0].dtype == q.dtype
+    return False
+
+
 @dataclass(frozen=True)
 class _Rope(_Site):
     inner: Callable  # The attention's forward without its wrappers,
     renamed: frozenset[str]  # and the keywords that those would rename.
     rotation: _Rotation
+    keeps_dtype: bool
     reads: _Reads
 
     @classmethod
@@ -105,8 +117,12 @@ class _Rope(_Site):
             function = _note_function(trace.record, inner, _ROPE)
             for rotation in _ROTATIONS:
                 if _does(function, rotation, trace):
-                    found = inner, frozenset(renamed), rotation, trace.record.finished()
-                    return cls("rope", _own_forward(module), *found)
+                    found = inner, frozenset(renamed), rotation
+                    keeps, reads = (
+                        _keeps_dtype(function, trace),
+                        trace.record.finished(),
+                    )
+                    return cls("rope", _own_forward(module), *found, keeps, reads)
         return None
 
     def rows_needed(self, module: Any, width: int) -> int:
@@ -152,7 +168,7 @@ class _Rope(_Site):
             return "its tables for RoPE are unusual"
         if not _fit_for_rope(tables, (batch, length, width), q.device):
             return "its tables for RoPE are unusual"
-        # Wider tables would widen q and k, which only autocast narrows again.
-        if tables[0].dtype != q.dtype and not _autocast_dtype(q):
+        widens = tables[0].dtype != q.dtype and not self.keeps_dtype
+        if widens and not _autocast_dtype(q):  # Which would narrow q and k again.
             return _MIXED_DTYPES
         return _obstacle(swap.dtypes, q, k)
