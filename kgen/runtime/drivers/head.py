@@ -154,8 +154,10 @@ class _Head:
             if smooths and out is not None:
                 slopes = plan.allocate("slopes", out.shape, out.dtype)
             ending.write("slopes", slopes)
-            # Room for them narrows the strips, which also keeps them in registers.
-            ending.kept = a.itemsize
+        if self.has_slopes or self.has_statistics:
+            ending.kept = (
+                a.itemsize
+            )  # It narrows the strips, so that they fit in registers.
         product = _describe(a, b.T, ending)
         if self.float32:
             self.float32(product, tf32)

@@ -1,5 +1,6 @@
 """A head that two CPU ranks share gives what the whole one does, and is never gathered."""
 
+import os
 import sys
 
 import interpreter_patch
@@ -58,8 +59,9 @@ def main(rank, store):
         found = [x.full_tensor() for x in found]
         torch.testing.assert_close(found, [*step(function, whole, options)], atol=1e-4, rtol=1e-4)
         if not rank:
-            print(command, "agrees")
-    dist.destroy_process_group()
+            print(command, "agrees", flush=True)
+    dist.barrier()
+    os._exit(0)  # gloo's threads may abort the process while Python shuts down.
 
 
 if __name__ == "__main__":

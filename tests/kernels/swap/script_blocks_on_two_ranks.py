@@ -1,5 +1,6 @@
 """Blocks, padding and the head on two CPU ranks, of which one has fewer live rows, or none."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def compare(swap, mesh, wrap, is_checkpointed=False):
     assert report.rows_left_out > 0.4 and report.fused["loss"] == 2, report
     assert not report.stepped_aside, report
     if not dist.get_rank():
-        print(wrap.__name__, "agrees")
+        print(wrap.__name__, "agrees", flush=True)
 
 
 def main(rank, folder, store):
@@ -42,7 +43,8 @@ def main(rank, folder, store):
     compare(swap, mesh, ddp)
     compare(swap, mesh, fsdp, is_checkpointed=True)
     compare(swap, mesh, fsdp_with_the_norm_and_head_together)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads may abort the process while Python shuts down.
 
 
 if __name__ == "__main__":
