@@ -70,7 +70,7 @@ def _softmax(fused: Fused | None, has_statistics: bool) -> Ending:
         Step(
             "",
             f"_sum_logits({logits}, m, {{n}}, logit_sums, class_weight, V)",
-            when="" if has_statistics else "logit_sums is not None",
+            when="logit_sums is not None",
             note="" if has_statistics else "Label smoothing needs the mean logit.",
         ),
         Step("terms", f"_sum_terms({logits}, m, {{n}}, shifts, sums, column, V, window)"),
@@ -79,7 +79,7 @@ def _softmax(fused: Fused | None, has_statistics: bool) -> Ending:
         parts = "tops", "places", "moments", "squares"
         parameters += _given(*parts)
         arguments = ", ".join([logits, "terms", "m", "{n}", *parts, "column", "V"])
-        steps.append(Step("", f"_sum_statistics({arguments})"))
+        steps.append(Step("", f"_sum_statistics({arguments})", "tops is not None"))
     find_target = Step("column", "_load_target(target, m, {block}.shape[0], V)")
     return first + Ending(parameters, on_block=[find_target], on_strip=steps)
 

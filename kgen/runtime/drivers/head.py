@@ -121,7 +121,7 @@ class _Head:
         return self.float32 is not None and _machine.allows_tf32()
 
     def row_buffers(
-        self, plan: _Plan, m: int, strips: int, smooths: bool, out: Any
+        self, plan: _Plan, m: int, strips: int, smooths: bool, statistics: Any, out: Any
     ) -> dict:
         """What the kernels note of each row, or of each strip of a row."""
 
@@ -133,10 +133,10 @@ class _Head:
         named |= {
             name: per_row(name) for name in ("picked", "factors", "peaks", "gains")
         }
-        if smooths or self.has_statistics:
+        if smooths or statistics is not None:
             named["logit_sums"] = per_row("logit_sums", strips)
-        for name in ("tops", "places", "moments", "squares") * self.has_statistics:
-            named[name] = per_row(name, strips)
+        for name in "tops", "places", "moments", "squares":
+            named[name] = None if statistics is None else per_row(name, strips)
         if self.has_slopes and out is not None and out.dtype == torch.float16:
             named["units"] = per_row("units", strips)
             named["steepest"] = _allocate_zeros(plan, "steepest", (1, 1))
@@ -154,7 +154,7 @@ class _Head:
             if smooths and out is not None:
                 slopes = plan.allocate("slopes", out.shape, out.dtype)
             ending.write("slopes", slopes)
-        if self.has_slopes or self.has_statistics:
+        if self.has_slopes or statistics is not None:
             ending.kept = (
                 a.itemsize
             )  # It narrows the strips, so that they fit in registers.
@@ -167,7 +167,7 @@ class _Head:
         strip = product.problem.strip(schedule.tile)
         strips = triton.cdiv(_padded(v), strip)
 
-        named = self.row_buffers(plan, m, strips, smooths, out)
+        named = self.row_buffers(plan, m, strips, smooths, statistics, out)
         named |= {
             name: _Argument(name) for name in (*self.scalars, "smoothing", "window")
         }

@@ -101,7 +101,7 @@ class _TrainedLoss:
             empty(weight.shape) if sums and needs_weight else None,
             empty(vocabulary, 1) if sums and needs_bias else None,
             input.new_empty(tokens, width) if options.keeps_terms else None,
-            self.head.new_statistics(input),
+            self.head.new_statistics(input) if options.reduction == "none" else None,
         )
 
     def flops(self, input: Tensor, weight: Tensor, *others: Any) -> int:

@@ -81,17 +81,22 @@ class _Machine:
             shape, strides, dtype=dtype, device=device
         )
 
+    def is_watched(self) -> bool:
+        """Whether a profiler's hook, or a tool, must see each launch."""
+        knobs = triton.knobs.runtime
+        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
+        hooks = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
+        return bool(hooks) or "launch" in vars(self)
+
     def launch(self, launch: Any, args: list, device: int | None) -> None:
-        compiled, knobs = launch.compiled, triton.knobs.runtime
+        compiled = launch.compiled
         if compiled is None and launch.tf32_operands and device is not None:
             # TMA rounds as it loads if the operands' type is its TFLOAT32, 11.
             # Triton has no option for that.
             kernel = launch.kernel.warmup(*args, grid=(1,), **launch.options)
             for operand in kernel.metadata.tensordesc_meta[: launch.tf32_operands]:
                 operand["elem_type"] = 11
-        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
-        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
-        if hooked or not compiled:
+        if not compiled or self.is_watched():
             launch.compiled = launch.kernel[launch.programs,](*args, **launch.options)
         else:  # Triton's own dispatch would take longer than all the rest of the call.
             stream = _current_stream(device)

@@ -99,6 +99,12 @@ def _run_plan(make_plan: Callable, tensors: dict, options: tuple, values: dict) 
         if not vars(_machine.thread):  # A new thread has no CUDA context yet.
             torch.cuda.set_device(device)
             _machine.thread.has_context = True
+    if not rows and plan.replays:
+        addresses = [x.data_ptr() for x in tensors.values() if x is not None]
+        key = *values.values(), *addresses
+        values |= tensors
+        plan.replays.run(values, key)
+        return values
     values |= tensors
     if rows:
         plan.run(values, rows)

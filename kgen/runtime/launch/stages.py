@@ -16,6 +16,7 @@ from kgen.runtime.launch.arguments import _Sizes
 from kgen.runtime.launch.machine import _machine
 from kgen.runtime.launch.plan import _Plan
 from kgen.runtime.launch.ranges import _stand_in
+from kgen.runtime.launch.replays import _can_replay, _Replays
 from kgen.runtime.launch.steps import _Allocate, _Step
 
 
@@ -91,8 +92,17 @@ class _Recipe:
 
     def finish(self, results: Sequence[Any]) -> _Plan:
         names = tuple(None if x is None else self.name(x) for x in results)
-        self.plan.steps.append(_Results(names))
-        return self.plan
+        plan = self.plan
+        plan.steps.append(_Results(names))
+        # A replay would hold all the copies of its operands at once.
+        has_copies = any(
+            str(getattr(x, "name", "")).startswith("copy") for x in plan.steps
+        )
+        calls_torch = any(isinstance(step, _InTorch) for step in plan.steps)
+        is_on_a_gpu = plan.device.type == "cuda" and _can_replay(plan.gpu.arch)
+        if is_on_a_gpu and not (has_copies or calls_torch):
+            plan.replays = _Replays(plan.steps, plan.device.index)
+        return plan
 
     def call(self, function: Callable, tensors: Sequence[Tensor]) -> None:
         names = tuple(map(self.name, tensors))

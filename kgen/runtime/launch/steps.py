@@ -70,7 +70,7 @@ class _Launch(_Step):
         self.kernel, self.programs, self.options = kernel, programs, options
         self.device = device
         self.tf32_operands = 0  # How many of its descriptors must round to TF32.
-        self.compiled = None  # From its first run on.
+        self.compiled: Any = None  # From its first run on.
 
         self.fixed: list = list(args)  # The arguments that no size or call changes,
         self.numbers: list[tuple[int, int]] = []  # those that are one of `sizes`,

@@ -60,7 +60,7 @@ def _is_a_chain(backbone: Any) -> bool:
 
 def _attention_of(block: Any) -> Any:
     owner: Any = _owner_of(block)
-    return block._modules[owner.site.halves[block.training].first.attention]
+    return block._modules[owner.site.halves[int(block.training)].first.attention]
 
 
 def _kind_of(module: Any) -> str:
@@ -81,8 +81,8 @@ def _block_flaw(block: Any) -> str | None:
     unknown = [
         block
     ]  # Those of its modules that its site has not seen to be unwatched.
-    if site.mlps[block.training] is None:
-        mlp = block._modules[site.halves[block.training].second.mlp]
+    if site.mlps[int(block.training)] is None:
+        mlp = block._modules[site.halves[int(block.training)].second.mlp]
         if not _kind_of(mlp._modules.get("experts")).startswith("experts"):
             return "an MLP may mix its tokens"
         unknown += mlp.modules()

@@ -99,10 +99,10 @@ def test_the_results_are_shaped_like_the_target(shape):
 
 
 def test_the_entropy_costs_products_only_if_it_is_differentiated():
-    inputs, products = loss_inputs(8, bias=False), []
+    function, inputs, products = load_function(PLAIN), loss_inputs(8, bias=False), []
     for upstream in [1.0], [1.0, 1.0]:
         with FlopCounterMode(display=False) as counter:
-            step(load_function(PLAIN), inputs, upstream)
+            step(function, inputs, upstream)
         products.append(counter.get_total_flops() / (2 * 8 * 300 * 48))
     assert products == [3, 6]
 

@@ -69,7 +69,7 @@ class _Block(_Site):
             halves = [_halves(module, attentions[0], mode) for mode in (False, True)]
             mlp = module._modules[halves[0].second.mlp]
             mlps = [_mlp_layers(mlp, mode) for mode in (False, True)]
-        if reason := _change(module, halves[module.training].reads):
+        if reason := _change(module, halves[int(module.training)].reads):
             raise _Unfit(reason)
         defaults = _parameters_of(own)
         unusual = {*renamed, *also_renamed, *_parameters_of(inner)} - defaults.keys()
@@ -130,14 +130,20 @@ class _Block(_Site):
         )
 
     def gather(self, module: Any) -> _Calls:
-        halves, layers = self.halves[module.training], self.mlps[module.training]
+        halves, layers = (
+            self.halves[int(module.training)],
+            self.mlps[int(module.training)],
+        )
         qkv, projection = _gather_first_half(module, halves.first)
         qkv.reason = _change(module, halves.reads) or qkv.reason
         mlp = layers and _gather_second_half(module, halves.second, layers)
         return _Calls(qkv, projection, mlp)
 
     def watch(self, module: Any, forget: Callable) -> _Watch:
-        halves, layers = self.halves[module.training], self.mlps[module.training]
+        halves, layers = (
+            self.halves[int(module.training)],
+            self.mlps[int(module.training)],
+        )
         mlp, reads = module._modules[halves.second.mlp], [(module, halves.reads)]
         children = [x for x in module.children() if layers or x is not mlp]
         parts = [part for child in children for part in child.modules()]
@@ -160,7 +166,7 @@ class _Block(_Site):
         return values | {_OTHER_KEYWORDS: others}
 
     def flaw(self, module: Any, values: dict[str, Any], live: Any) -> str | None:
-        halves, x = self.halves[module.training], values[self.defaults[0][0]]
+        halves, x = self.halves[int(module.training)], values[self.defaults[0][0]]
         if _has_few_rows(x, self.min_rows):
             return _FEW_ROWS
         if _own_forward(module) is not self.forward:
@@ -178,7 +184,7 @@ class _Block(_Site):
     def first_half(
         self, swap: _Swap, module: Any, values: dict, calls: _Calls, live: Any
     ) -> Tensor:
-        half, x = self.halves[module.training].first, values[self.defaults[0][0]]
+        half, x = self.halves[int(module.training)].first, values[self.defaults[0][0]]
         attention = module._modules[half.attention]
         values["cos"], values["sin"] = values["position_embeddings"]
         tables = {"cos": values["cos"], "sin": values["sin"]} if half.rotated else {}
@@ -204,7 +210,7 @@ class _Block(_Site):
     def second_half(
         self, owner: _Owner, module: Any, x: Tensor, call: _Gathered | None
     ) -> Tensor:
-        half = self.halves[module.training].second
+        half = self.halves[int(module.training)].second
         mlp, (norm, last_norm) = module._modules[half.mlp], half.norms
         if call is not None:
             reason = owner.decide(module, call.obstacle(owner.swap, x))

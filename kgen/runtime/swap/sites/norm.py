@@ -49,7 +49,7 @@ class _SpelledOutNorm(_Site):
         return 0
 
     def vectors(self, module: Any) -> tuple[Tensor, Tensor | None]:
-        has_bias = self.norms[module.training].has_bias
+        has_bias = self.norms[int(module.training)].has_bias
         return _held(module, "weight"), _held(module, "bias") if has_bias else None
 
     def obstacle(self, swap: _Swap, module: Any, *inputs: Any) -> str | None:
@@ -62,12 +62,12 @@ class _SpelledOutNorm(_Site):
             return reason
         if x.shape[-1:] != weight.shape:
             return "its input has another width"
-        return _change(module, self.reads[module.training])
+        return _change(module, self.reads[int(module.training)])
 
     def fused(self, swap: _Swap, module: Any, *inputs: Any) -> Tensor:
         x, (weight, bias) = inputs[0], self.vectors(module)
         (eps, offset, centered, _), functions = (
-            self.norms[module.training],
+            self.norms[int(module.training)],
             swap.kernels["norm"],
         )
         if offset:  # The sum would lose most of the weight's bits in half precision.

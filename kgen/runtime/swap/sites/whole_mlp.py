@@ -36,7 +36,7 @@ class _WholeMlp(_Site):
             return None
         found = in_evaluation, in_training
         site = cls(in_training.kind, _own_forward(module), found)
-        return None if _gather_mlp(module, found[module.training]).reason else site
+        return None if _gather_mlp(module, found[int(module.training)]).reason else site
 
     def rows_needed(self, module: Any, width: int) -> int:
         if any(map(_is_lora, module.children())):  # peft's calls take far longer.
@@ -44,9 +44,9 @@ class _WholeMlp(_Site):
         return _rows_for_an_mlp(self.layers[0].first.kind, width)
 
     def obstacle(self, swap: _Swap, module: Any, *inputs: Any) -> str | None:
-        call = _gather_mlp(module, self.layers[module.training])
+        call = _gather_mlp(module, self.layers[int(module.training)])
         return call.obstacle(swap, inputs[0])
 
     def fused(self, swap: _Swap, module: Any, *inputs: Any) -> Any:
-        call = _gather_mlp(module, self.layers[module.training])
+        call = _gather_mlp(module, self.layers[int(module.training)])
         return call.run(swap, inputs[0])
