@@ -17,6 +17,7 @@ from kgen.measure.reference import reference
 
 CASES = [
     ("linear_cross_entropy", "24,72,16", 2 * 24 * 72 * 16),
+    ("linear_log_probs", "24,72,16", 2 * 24 * 72 * 16),
     ("grouped_mm", "3,64,24,16", 2 * 64 * 24 * 16),
     ("experts", "4,24,8,16,2", 6 * 24 * 2 * 8 * 16),
 ]

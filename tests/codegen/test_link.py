@@ -37,6 +37,7 @@ COMMANDS = [
     'pointwise --name f --epilogue "x ** y" --input y:row',
     'linear_cross_entropy --dtype any --name f --epilogue "tanh(x / t)" --input t:scalar',
     "linear_cross_entropy --no-backward",
+    'linear_log_probs --dtype any --name f --epilogue "tanh(x / t)" --input t:scalar',
     "grouped_mm --dtype any --no-backward",
     "experts --dtype any --activation gelu",
     "experts --no-backward",

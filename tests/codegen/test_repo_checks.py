@@ -18,6 +18,8 @@ COMMANDS = [
 ]
 OWN_KINDS = [
     "linear_cross_entropy",
+    "linear_log_probs",
+    "linear_log_probs --no-backward --cpu torch --name warm_logs --epilogue x/t --input t:scalar",
     "linear_cross_entropy --dtype fp32 --no-backward --cpu torch",
     "linear_cross_entropy --dtype any --cpu torch --name a_soft_cap_with_a_name_that_breaks_lines "
     "--epilogue 'cap * tanh(x / cap)' --input cap:scalar",
