@@ -183,7 +183,7 @@ OPS = {
             options=(
                 Option("linear_bias", "Tensor | None", "None", "N"),
                 Option("temperature", "float", "1.0"),
-                Option("ignore_index", "int", "-100"),
+                Option("ignore_index", "int | None", "-100"),
                 Option("max_scratch", "int", "2**30"),
             ),
             flags=("--epilogue", "--input"),

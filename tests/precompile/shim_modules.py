@@ -33,6 +33,7 @@ COMMANDS = [
     "linear_cross_entropy",
     "linear_cross_entropy --dtype any --name capped_loss --epilogue 'cap * tanh(x / cap)' "
     "--input cap:scalar",
+    "linear_log_probs",
     "grouped_mm",
     "experts",
     "mlp",

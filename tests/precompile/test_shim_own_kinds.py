@@ -120,3 +120,18 @@ def test_a_deterministic_loss_needs_no_flag(apart):
     assert (
         set() < apart(launched, LOSS, deterministically) < plan(apart, LOSS, SHAPES[LOSS], **CHUNKS)
     )
+
+
+def log_probs(module):
+    x, weight = (torch.zeros(rows, 256, dtype=torch.bfloat16) for rows in (200, 320))
+    given = x.requires_grad_(), weight.requires_grad_(), torch.zeros(200, dtype=torch.int64)
+    with torch.no_grad():
+        module.linear_log_probs(*given, **CHUNKS)
+    found = module.linear_log_probs(*given, **CHUNKS)
+    (found.log_prob - found.entropy).mean().backward()
+
+
+def test_log_probabilities_and_their_entropy(apart):
+    name = "linear_log_probs_bf16"
+    wanted = apart(launched, name, log_probs)
+    assert wanted and set(wanted) <= set(plan(apart, name, SHAPES[LOSS], no_bias=True, **CHUNKS))

@@ -50,12 +50,13 @@ def describe_mlp(spec: Spec) -> Mlp:
     )
     # Backward computes the gate as exactly as its gradients, so that the two share their terms.
     fast = "FAST" if spec.epilogue.gradients_approximate else "False"
+    switches = [FAST] if spec.epilogue.gradients_approximate else []
     written, read = ["d_up", "middle"], ["gate", "up"]
     matrices = [Parameter(name, "write") for name in written]
     matrices += [Parameter(name, "read") for name in read]
     functions = "_gate", "_gate_gradients"
     step = store("_put_activation_gradients", "out", *written, *read, *functions, fast)
-    differentiated = endings.residual() + Ending([*matrices, FAST], on_strip=[step])
+    differentiated = endings.residual() + Ending(matrices + switches, on_strip=[step])
     return Mlp(
         *_layers(spec),
         _unsplit("gate", activated, "Applies the activation, and keeps its inputs for backward."),

@@ -9,11 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kgen.runtime.drivers.block_checks import _as_the_op_takes, _Checks
-from kgen.runtime.drivers.halves import (
+from kgen.runtime.drivers.block_op import (
     _before_last_norm,
+    _BlockOp,
     _BlockOptions,
     _first_layers_gradients,
-    _Half,
     _last_layer,
     _normed_input,
     _NormOptions,
@@ -65,7 +65,7 @@ def _head_arguments(
     return named
 
 
-class _QkvOp(_Half):
+class _QkvOp(_BlockOp):
     """Its own tensors are the input, its norm's two, those of q and k, cos and sin."""
 
     name, own_tensors, groups, results, kept = "qkv", 7, (3,), 4, 2
@@ -88,16 +88,10 @@ class _QkvOp(_Half):
         keep = self.keeps(tensors)
         # Only a direct call can return its input, and so add up its two gradients.
         passes = keep and is_direct and cast is input and input.requires_grad
-        options = (
-            scalings,
-            *norm_options,
-            keep,
-            passes,
-            head_dim,
-            bool(interleaved),
-            True,
-        )
-        results = self.call(is_direct, keep, tensors, options)
+        results = self.call(
+            is_direct, tensors, scalings, norm_options, keep, adds_input=passes,
+            head_dim=head_dim, interleaved=bool(interleaved),
+        )  # fmt: skip
         return results[:4] if passes else (*results[:3], input)
 
     def check(self, tensors: Sequence, layers: list, options: _BlockOptions) -> None:
@@ -205,7 +199,7 @@ def _refuse_trained_tables(function: str, cos: Any, sin: Any) -> None:
         raise RuntimeError(f"{function}: cos and sin get no gradient. Detach them")
 
 
-class _ProjectionOp(_Half):
+class _ProjectionOp(_BlockOp):
     """Its own tensors are the input, the residual, and the two of the last norm."""
 
     name, own_tensors, groups, kept, residual = "projection", 4, (1,), 2, 1
@@ -220,8 +214,7 @@ class _ProjectionOp(_Half):
         )
         tensors = input, residual, *post_norm, *of_layer
         keep = self.keeps(tensors)
-        options = scalings, *norm_options, keep, False, 0, False, True
-        return self.call(is_direct, keep, tensors, options)[0]
+        return self.call(is_direct, tensors, scalings, norm_options, keep)[0]
 
     def check(self, tensors: Sequence, layers: list, options: _BlockOptions) -> None:
         (input, residual, *post_norm), weight = tensors, layers[0].weight

@@ -34,7 +34,7 @@ def _as_the_op_takes(
     is_cast = torch.is_autocast_enabled("cpu" if input.is_cpu else "cuda")
     tensors: list[Any] = []
     scalings: list[float] = []
-    masks: list[tuple[Tensor, Tensor]] = []  # Each after its lora_a.
+    masks: list[tuple] = []  # Each after its lora_a and its rate.
     for weight, bias, *adapter in layers:
         lora_a, lora_b, scaling, dropout = adapter or (None, None, 1.0, 0.0)
         mask = None
@@ -57,12 +57,12 @@ def _dropout_mask(
     """peft's very mask. Layers with one lora_a are parts of one, and share it."""
     if not 0 <= dropout < 1:
         raise ValueError(f"{function}: dropout must be in [0, 1), got {dropout}")
-    for other, mask in masks:
-        if other is lora_a:
+    for other, rate, mask in masks:
+        if other is lora_a and rate == dropout:
             return mask
     values = lora_a.new_empty(*input.shape[:-1], *lora_a.shape[-1:])
     mask = torch.native_dropout(values, dropout, True)[1]
-    masks.append((lora_a, mask))
+    masks.append((lora_a, dropout, mask))
     return mask
 
 

@@ -155,9 +155,8 @@ class _Head:
                 slopes = plan.allocate("slopes", out.shape, out.dtype)
             ending.write("slopes", slopes)
         if self.has_slopes or statistics is not None:
-            ending.kept = (
-                a.itemsize
-            )  # It narrows the strips, so that they fit in registers.
+            # This narrows the strips, so that they fit in registers.
+            ending.kept = a.itemsize
         product = _describe(a, b.T, ending)
         if self.float32:
             self.float32(product, tf32)
@@ -240,10 +239,8 @@ class _InferredLoss:
         class_weight: Any, upstream: None, *settings: Any,
     ) -> tuple:  # fmt: skip
         head, options = self.head, _LossOptions(*settings)
-        ignored, rows = (
-            head.ignored(target, weight, options),
-            head.chunk_rows(weight, options),
-        )
+        ignored = head.ignored(target, weight, options)
+        rows = head.chunk_rows(weight, options)
         statistics = head.new_statistics(input)
         order, lives = _counted_first(ignored, rows)
         columns = target.reshape(-1, 1)[order]
@@ -263,9 +260,8 @@ class _InferredLoss:
         self, input: Tensor, weight: Tensor, bias: Any, target: Tensor, *others: Any
     ) -> tuple:
         shape = target.shape if _LossOptions(*others[2:]).reduction == "none" else ()
-        return input.new_empty(shape, dtype=torch.float32), self.head.new_statistics(
-            input
-        )
+        loss = input.new_empty(shape, dtype=torch.float32)
+        return loss, self.head.new_statistics(input)
 
     def __call__(self, *arguments: Any) -> Tensor:
         return self.with_statistics(*arguments)[0]

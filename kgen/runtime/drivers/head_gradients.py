@@ -117,10 +117,8 @@ class _TrainedLoss:
         head, options, vocabulary = self.head, _LossOptions(*settings), len(weight)
         made = self.fake(input, weight, bias, target, None, None, *settings)
         _, d_input, d_weight, d_bias, kept, statistics = made
-        ignored, rows = (
-            head.ignored(target, weight, options),
-            head.chunk_rows(weight, options),
-        )
+        ignored = head.ignored(target, weight, options)
+        rows = head.chunk_rows(weight, options)
         order, lives = _counted_first(ignored, rows)
         # An ignored token has no target, even if ignore_index is a word.
         columns = target.masked_fill(ignored, -1).reshape(-1, 1)[order]
@@ -168,14 +166,8 @@ class _TrainedLoss:
         if d_input is not None:  # No product wrote the rows that were skipped.
             d_input.masked_fill_(ignored.reshape(-1, 1), 0)
         loss = _reduce(losses, order, ignored, options.reduction)
-        return (
-            loss,
-            d_input,
-            d_weight,
-            d_bias,
-            kept,
-            _unsorted(statistics, order, ignored),
-        )
+        statistics = _unsorted(statistics, order, ignored)
+        return loss, d_input, d_weight, d_bias, kept, statistics
 
     def save(self, ctx: Any, inputs: tuple, output: tuple) -> None:
         """Keeps only what the wanted gradients read."""

@@ -29,11 +29,7 @@ class _Linear(NamedTuple):
     mask: Any  # Which values of the input dropout leaves to the adapter.
 
 
-_SCALING_NAMES = (
-    "scaling 0",
-    "scaling 1",
-    "scaling 2",
-)  # Their names among a call's values.
+_SCALING_NAMES = "scaling 0", "scaling 1", "scaling 2"  # Among a call's values.
 
 
 def _concatenate(out: Tensor, *parts: Tensor) -> None:

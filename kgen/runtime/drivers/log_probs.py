@@ -31,9 +31,7 @@ class _Entropy:
 
     def __init__(self, head: _Head, kernels: _Kernels) -> None:
         self.head, self.kernels = head, kernels
-        tensors = (
-            "Tensor input, Tensor weight, Tensor? bias, Tensor ignored, Tensor found"
-        )
+        tensors = "Tensor x, Tensor weight, Tensor? bias, Tensor ignored, Tensor found"
         options = "float[] scalars, int max_scratch"
         self.forward = _Op(
             head.module, "entropy", f"({tensors}, {options}) -> Tensor", run=self.run,
@@ -74,9 +72,8 @@ class _Entropy:
     ) -> tuple:  # fmt: skip
         head, vocabulary = self.head, len(weight)
         d_input, d_weight, d_bias = self.new_gradients(input, weight, needs)
-        rows = head.chunk_rows(
-            weight, _LossOptions(scalars, 0.0, 0, "none", max_scratch)
-        )
+        options = _LossOptions(scalars, 0.0, 0, "none", max_scratch)
+        rows = head.chunk_rows(weight, options)
         order, lives = _counted_first(ignored, rows)
         upstream = grad.masked_fill(ignored, 0)[:, None] * scalars[-1]
         largest = torch.cat([upstream.abs(), upstream.new_full((1, 1), 1e-30)]).amax()

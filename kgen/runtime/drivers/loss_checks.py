@@ -55,9 +55,8 @@ def _check_log_probs(
     temperature: float,
 ) -> None:  # fmt: skip
     function = module.function
-    if (
-        weight.dim() != 2 or weight.shape[0] > 2**24
-    ):  # float32 holds each word's number.
+    # float32 must hold the number of each word.
+    if weight.dim() != 2 or weight.shape[0] > 2**24:
         wanted = "linear_weight must be (N, K) with N at most 2**24"
         raise RuntimeError(f"{function}: {wanted}, got {tuple(weight.shape)}")
     _expect(f"{function}: target", target, (torch.int64,), input.device)

@@ -6,24 +6,24 @@ from typing import Any
 from torch import Tensor
 
 from kgen.runtime.drivers.block_checks import _as_the_op_takes, _Checks
-from kgen.runtime.drivers.gates import _activated, _pair_in_memory, _through_the_gate
-from kgen.runtime.drivers.halves import (
+from kgen.runtime.drivers.block_op import (
     _LAYER,
     _before_last_norm,
+    _BlockOp,
     _BlockOptions,
     _first_layers_gradients,
-    _Half,
     _last_layer,
     _layers_among,
     _new_result,
     _normed_input,
     _NormOptions,
 )
+from kgen.runtime.drivers.gates import _activated, _pair_in_memory, _through_the_gate
 from kgen.runtime.drivers.linears import _LinearGradients, _reads_input
 from kgen.runtime.torch_ops.recomputing import _ends_a_second_run
 
 
-class _MlpOp(_Half):
+class _MlpOp(_BlockOp):
     """Its own tensors are the input, two for each of the norms, and the residual."""
 
     name, own_tensors, groups, kept, residual = "mlp", 6, (2, 1), 5, 5
@@ -40,8 +40,10 @@ class _MlpOp(_Half):
         keep, is_read = self.keeps(tensors), True
         if keep and is_direct and post_norm[0] is None:  # Which would need its input.
             is_read = not _ends_a_second_run(lambda: self.count_saved(tensors))
-        options = scalings, *norm_options, keep, adds_input, 0, False, is_read
-        result = self.call(is_direct, keep, tensors, options)[0]
+        result, *_ = self.call(
+            is_direct, tensors, scalings, norm_options, keep, adds_input=adds_input,
+            is_read=is_read,
+        )  # fmt: skip
         if not is_read:
             raise RuntimeError(f"{self.function}: a checkpoint's second run went on")
         return result
@@ -55,7 +57,9 @@ class _MlpOp(_Half):
         checks.layer("gate_", gate, gate.weight.shape)
         checks.layer("up_", up, gate.weight.shape)
         checks.layer("down_", down, (outputs, gate.weight.shape[0]))
-        checks.residual(input if options.adds_input else tensors[5], outputs)
+        checks.residual(
+            input if options.adds_input else tensors[self.residual], outputs
+        )
         checks.normed_input(*tensors[1:3])
         checks.norm("post_norm", tensors[3], tensors[4], outputs)
 
@@ -78,17 +82,14 @@ class _MlpOp(_Half):
         norm, post_norm = options.norm(*tensors[1:3]), options.norm(*tensors[3:5])
         normed = _normed_input(first.stages, input, norm, first.weights[0])
         middle, gate, up, low = _activated(first, normed, options.keep, options.pair)
-        residual, lead = input if options.adds_input else tensors[5], input.shape[:-1]
+        residual, lead = (
+            input if options.adds_input else tensors[self.residual],
+            input.shape[:-1],
+        )
         if not options.is_read:
             down_low = down.lows(middle, down.joined_adapters()[0])
-            return (
-                _new_result(down, middle, residual, lead),
-                gate,
-                up,
-                low,
-                None,
-                down_low,
-            )
+            unread = _new_result(down, middle, residual, lead)
+            return unread, gate, up, low, None, down_low
         out, *kept = _last_layer(down, middle, post_norm, residual, lead)
         return out, gate, up, low, *kept
 

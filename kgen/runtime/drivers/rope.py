@@ -25,9 +25,7 @@ class _RopeOp:
 
     def __init__(self, module: _Module, function: str) -> None:
         self.module, self.function = module, function
-        given = (
-            "Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved, bool back"
-        )
+        given = "Tensor q, Tensor k, Tensor cos, Tensor sin, bool pairs, bool back"
         self.op = _Op(
             module, "rope", f"({given}) -> (Tensor, Tensor)",
             run=self.run, fake=self.fake, save=self.save,

@@ -35,10 +35,8 @@ class _Shard:
 
         self.mesh, self.finish, self.words = weight.device_mesh, finish, weight.shape[0]
         whole = input.redistribute(placements=[Replicate()])
-        self.input, self.weight = (
-            whole.to_local(grad_placements=[Partial()]),
-            weight.to_local(),
-        )
+        self.input = whole.to_local(grad_placements=[Partial()])
+        self.weight = weight.to_local()
         if bias is not None:
             bias = bias.redistribute(placements=weight.placements).to_local()
         self.bias = bias
@@ -61,9 +59,8 @@ class _Shard:
         return self.input, self.weight, self.bias, self.target
 
     def logit_with(self, weight: Any, bias: Any) -> Tensor:
-        x = (self.input.reshape(*self.target.shape, -1).float() * weight.float()).sum(
-            -1
-        )
+        rows = self.input.reshape(*self.target.shape, weight.shape[-1])
+        x = (rows.float() * weight.float()).sum(-1)
         return x if bias is None else x + bias
 
     def target_logit(self) -> Tensor:

@@ -18,16 +18,11 @@ def _pieces_of(matrix, HEAD):
     base, heads, _, head_stride, stride = matrix
     HALF: tl.constexpr = HEAD.rotated // 2
     FIRST: tl.constexpr = HEAD.rotated if HEAD.interleaved else HALF
+    REST: tl.constexpr = HEAD.size - HEAD.rotated
     return (
         (base, heads, FIRST, head_stride, stride),
         (base + stride * HALF, heads, HALF, head_stride, stride),
-        (
-            base + stride * HEAD.rotated,
-            heads,
-            HEAD.size - HEAD.rotated,
-            head_stride,
-            stride,
-        ),
+        (base + stride * HEAD.rotated, heads, REST, head_stride, stride),
     )
 
 
@@ -69,13 +64,8 @@ def _of_token(tensor, token, length):
 @triton.jit
 def _in_stack(stack, token, start, heads, HEAD):
     """A token's heads among the columns of the stacked product."""
-    return (
-        stack[0] + token.to(tl.int64) * stack[3] + start,
-        heads,
-        HEAD.size,
-        HEAD.size,
-        1,
-    )
+    base = stack[0] + token.to(tl.int64) * stack[3] + start
+    return base, heads, HEAD.size, HEAD.size, 1
 
 
 @triton.jit

@@ -39,6 +39,7 @@ class _Plan:
         self.steps: list[_Step] = []
         self.problems: list[_Problem] = []  # What the planner was asked.
         self.options = {"enable_fp_fusion": True}  # For Triton's compiler.
+        self.has_copies = False  # Of a product's operands.
         self.replays: Any = None  # If it has them, they run its steps.
         self.aliases: dict[str, Any] = {}  # Where the call's values have other names.
 

@@ -1,6 +1,7 @@
 """The private names of torch's that this file needs
 
-They were tested with torch 2.11 to 2.13.
+They were tested with torch 2.11 to 2.13. A block's op also looks into a checkpoint's
+state and into Triton's launcher, and is only slower if those have changed.
 """
 
 import operator

@@ -85,22 +85,24 @@ class _Recipe:
         self.plan.steps.append(_TakeView(view, name, x, offset))
         return view
 
+    def whole_name(self, x: Tensor) -> Any:
+        name, whole = self.known[x.untyped_storage()]
+        assert x is whole, "a result is never a view"
+        return name
+
     def rename(self, tensors: dict[str, Any]) -> None:
         """The next launches may ask for the tensors by these names."""
         given = [(new, x) for new, x in tensors.items() if x is not None]
         self.plan.aliases = {new: self.name(x, is_pointer=True) for new, x in given}
 
     def finish(self, results: Sequence[Any]) -> _Plan:
-        names = tuple(None if x is None else self.name(x) for x in results)
+        names = tuple(None if x is None else self.whole_name(x) for x in results)
         plan = self.plan
         plan.steps.append(_Results(names))
-        # A replay would hold all the copies of its operands at once.
-        has_copies = any(
-            str(getattr(x, "name", "")).startswith("copy") for x in plan.steps
-        )
-        calls_torch = any(isinstance(step, _InTorch) for step in plan.steps)
+        # A replay would skip torch's calls, and hold all copies of operands at once.
+        is_simple = not any(isinstance(step, _InTorch) for step in plan.steps)
         is_on_a_gpu = plan.device.type == "cuda" and _can_replay(plan.gpu.arch)
-        if is_on_a_gpu and not (has_copies or calls_torch):
+        if is_on_a_gpu and is_simple and not plan.has_copies:
             plan.replays = _Replays(plan.steps, plan.device.index)
         return plan
 

@@ -92,6 +92,7 @@ def _tile_arguments(product: _Product, tile: _Tile) -> dict:
 def _launch_product(product: _Product, schedule: _Schedule, kernels: _Kernels) -> None:
     """Adds its launches to the plan: any copies, the full waves, and what is left."""
     plan, problem, (tile, slices, tail) = product.plan, product.problem, schedule
+    plan.has_copies |= tile.tma and any(problem.copies)
     if tile.tma and problem.copies[0]:
         product.a = product.realign(product, kernels, product.a)
     if tile.tma and problem.copies[1]:

@@ -1,4 +1,4 @@
-"""How many tokens of a loss are taken at a time"""
+"""Padded rows, and how many tokens of a loss are taken at a time"""
 
 
 def _padded(size: int) -> int:

@@ -20,6 +20,8 @@ from kgen.runtime.swap.layers import (
 from kgen.runtime.swap.sites.block import _Block
 from kgen.runtime.swap.view import _View
 
+_SEEN = "a hook would see the pads"
+
 
 def _blocks_of(backbone: Any) -> list[Any]:
     """Without the wrappers by which torch checkpoints them."""
@@ -78,17 +80,16 @@ def _block_flaw(block: Any) -> str | None:
         return "a block is not fused"
     if block._compiled_call_impl is not None:
         return "a block is compiled"
-    unknown = [
-        block
-    ]  # Those of its modules that its site has not seen to be unwatched.
-    if site.mlps[int(block.training)] is None:
+    calls, others = site.calls(owner.swap, block), [block]
+    for call in calls:
+        if call and call.reason:
+            return f"a block steps aside: {call.reason}"
+    if calls.mlp is None:
         mlp = block._modules[site.halves[int(block.training)].second.mlp]
         if not _kind_of(mlp._modules.get("experts")).startswith("experts"):
             return "an MLP may mix its tokens"
-        unknown += mlp.modules()
-    if not site.is_known_unwatched(owner.swap, block):
-        unknown = [*block.modules()]
-    return "a hook would see the pads" if any(map(_has_watcher, unknown)) else None
+        others += mlp.modules()
+    return _SEEN if any(map(_has_watcher, others)) else None
 
 
 def _backbone_flaw(backbone: Any, chains: dict) -> str | None:
@@ -96,6 +97,8 @@ def _backbone_flaw(backbone: Any, chains: dict) -> str | None:
     blocks, norm = _blocks_of(backbone), backbone._modules.get("norm")
     if not blocks:
         return "a block is not fused"
+    if len(set(blocks)) < len(blocks):
+        return "a block is run twice"
     for block in blocks:
         if reason := _block_flaw(block):
             return reason
@@ -105,8 +108,4 @@ def _backbone_flaw(backbone: Any, chains: dict) -> str | None:
     is_norm = _kind_of(norm) == "norm" or type(norm) in (nn.RMSNorm, nn.LayerNorm)
     if not (chains[key] and is_norm):
         return "the model does more than run its blocks in turn"
-    return (
-        "a hook would see the pads"
-        if any(map(_has_watcher, (backbone, norm)))
-        else None
-    )
+    return _SEEN if _has_watcher(backbone) or _has_watcher(norm) else None

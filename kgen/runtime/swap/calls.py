@@ -57,13 +57,9 @@ class _Swap:
         self.is_undone = False
         self.classes: dict[tuple, type] = {}  # Like layers share one, and so a graph.
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.examined: weakref.WeakKeyDictionary = (
-            weakref.WeakKeyDictionary()
-        )  # Blocks.
-        self.chains: dict[tuple, bool] = {}  # What is known of backbones.
-        self.rows: Counter[str] = (
-            Counter()
-        )  # "all" and "left out", in batches with a mask.
+        self.examined: Any = weakref.WeakKeyDictionary()  # What is known of blocks,
+        self.chains: dict[tuple, bool] = {}  # and of backbones.
+        self.rows: Counter[str] = Counter()  # Of batches with a mask: all, left out.
         self.pads_kept: Counter[str] = Counter()  # The other such batches, by reason.
         self.counts: dict[tuple[str, str | None], int] = {}  # By kind and reason.
         self.count = _counter(self.counts)

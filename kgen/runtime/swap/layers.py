@@ -105,9 +105,9 @@ def _is_idle(hook: Any) -> bool:
     if not _is_defined_in(hook, "transformers.utils.output_capturing"):
         return False
     collector, key = _variable(hook, "_active_collector"), _variable(hook, "key")
-    return (
-        collector is not None and key is not None and key not in (collector.get() or ())
-    )
+    if collector is None or key is None:
+        return False
+    return key not in (collector.get() or ())
 
 
 def _watcher(module: Any, allowed_hooks: int = 0) -> str | None:

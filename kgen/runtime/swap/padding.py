@@ -32,7 +32,8 @@ def _call_flaw(backbone: Any, args: tuple, kwargs: dict, counted: Tensor) -> str
         if kwargs.get(name) or getattr(config, name, False):
             return f"{name} would show the pads"
     for name, value in kwargs.items():
-        if name not in _KNOWN_KEYWORDS and value is not None and value is not False:
+        is_off = value is None or (value is False and name.startswith("output_"))
+        if name not in _KNOWN_KEYWORDS and not is_off:
             return f"it was given {name}"
     return "its arguments are not all named" if args else None
 
@@ -73,8 +74,7 @@ class _WithoutPads:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("attention_mask") is None or "block" not in self.swap.kernels:
             return self.backbone(*args, **kwargs)
-        reason = _call_flaw(self.backbone, args, kwargs, self.counted)
-        if reason := reason or _backbone_flaw(self.backbone, self.swap.chains):
+        if reason := _call_flaw(self.backbone, args, kwargs, self.counted):
             self.swap.pads_kept[reason] += 1
             return self.backbone(*args, **kwargs)
         output = self.backbone(**kwargs | self.further_keywords(kwargs))
@@ -88,18 +88,20 @@ class _WithoutPads:
         if not _gives_zeros_to_the_blind(
             self.backbone.config._attn_implementation, kept
         ):
-            counted_pads = counted_pads.any(
-                1, keepdim=True
-            )  # It may read any other pad.
+            # Such a pad may read every other.
+            counted_pads = counted_pads.any(1, keepdim=True)
         is_live, has_gap = kept | counted_pads, (kept[:, 1:] > kept[:, :-1]).any()
         facts = is_live.sum(), has_gap | counted_pads.any()
         live, is_mask_needed = torch.stack(facts).tolist()  # The one wait for the GPU.
 
         total, rows = kept.numel(), _rows_to_keep(live, kept.numel())
-        self.swap.rows["all"] += total
         if rows > _MOST_LIVE * total:
+            self.swap.rows["all"] += total
             return {}
-        self.swap.rows["left out"] += total - rows
+        if reason := _backbone_flaw(self.backbone, self.swap.chains):
+            self.swap.pads_kept[reason] += 1
+            return {}
+        self.swap.rows.update({"all": total, "left out": total - rows})
         blocks = _blocks_of(self.backbone)
         self.live = _LiveRows(is_live, rows, blocks[0], blocks[-1])
         if is_mask_needed or not _needs_no_mask(self.backbone, kwargs):

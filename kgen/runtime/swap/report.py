@@ -7,9 +7,14 @@ from dataclasses import dataclass, field
 
 from kgen.runtime.swap.calls import _FEW_ROWS, _LOGITS_WANTED, _NO_LABELS, _Swap
 from kgen.runtime.swap.install import _restore_when_idle
+from kgen.runtime.swap.layers import _is_imported
 from kgen.runtime.swap.quantised_layer import _STORED_DTYPES
 
 _MINOR = "norm", "rope"
+_UNDER_ZERO_3 = (
+    "Under ZeRO-3, set memory_efficient_linear to false, and give the blocks' class "
+    "to set_z3_leaf_modules."
+)
 _CURES = {
     _FEW_ROWS: "Use larger batches, or swap(model, min_rows=0) to fuse them anyway.",
     _NO_LABELS: "Pass labels to the model to have its loss fused.",
@@ -137,6 +142,10 @@ class _Report:
             return None
         (_, reason), _ = aside.most_common(1)[0]
         cure = _CURES.get(reason, "Remove that cause to gain from the swap.")
+        if _is_imported("deepspeed") and reason.endswith(
+            ("has a hook", "was replaced")
+        ):
+            cure = _UNDER_ZERO_3
         if reason.endswith("which was not adopted"):
             cure = "Run the model in the adopted dtype, or adopt it with that --dtype."
         return f"{'Little' if self.fused else 'Nothing'} was fused: {reason}. {cure}"

@@ -33,11 +33,13 @@ class _Smoother:
     """Stands for a label smoother. In place of logits, it may get their loss."""
 
     def __init__(self, real: Any) -> None:
-        self.real, self.epsilon, self.ignore_index = (
-            real,
-            real.epsilon,
-            real.ignore_index,
-        )
+        vars(self)["real"] = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("real"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.real, name, value)
 
     def __call__(
         self, output: Any, labels: Tensor, shift_labels: bool = False, **options: Any
@@ -60,9 +62,8 @@ def _smooths_as_usual(trainer: Any) -> bool:
         return False
     model = trainer.model
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    is_causal = (
-        model._get_name() in _loaded(*_FAMILIES).values()
-    )  # Or labels do not shift.
+    # Under another name, the trainer would not shift the labels.
+    is_causal = model._get_name() in _loaded(*_FAMILIES).values()
     is_known = any(
         _is_defined_in(type(trainer).compute_loss, x) for x in _KNOWN_TRAINERS
     )
@@ -76,7 +77,11 @@ def _fuse_label_smoothing(trainer: Any, swap: _Swap) -> None:
         return
 
     def compute_loss(
-        model: Any, inputs: dict, return_outputs: bool = False, **options: Any
+        model: Any,
+        inputs: dict,
+        return_outputs: bool = False,
+        *args: Any,
+        **options: Any,
     ) -> Any:
         smoother, labels, smoothed = trainer.label_smoother, inputs.get("labels"), None
         is_ours = isinstance(smoother, _Smoother) and not swap.is_undone
@@ -86,11 +91,11 @@ def _fuse_label_smoothing(trainer: Any, swap: _Swap) -> None:
             and not return_outputs
             and _smooths_as_usual(trainer)
         ):
-            smoothed = _Smoothed(labels, smoother.real.epsilon, smoother.ignore_index)
+            smoothed = _Smoothed(labels, smoother.epsilon, smoother.ignore_index)
         token = _SMOOTHED.set(smoothed)
         try:
             return type(trainer).compute_loss(
-                trainer, model, inputs, return_outputs, **options
+                trainer, model, inputs, return_outputs, *args, **options
             )
         finally:
             _SMOOTHED.reset(token)

@@ -17,8 +17,12 @@ def _ends_a_second_run(count_saved: Callable[[], int]) -> bool:
         return False
     pack = inspect.unwrap(hooks[0])
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
-    if "target_frame_ref" not in cells:  # It is the first run.
+    try:
+        frame, run = (
+            cells["target_frame_ref"].cell_contents(),
+            cells["gid"].cell_contents,
+        )
+        left = len(frame.weak_holders) - frame.recomp_counter[run]
+        return frame.early_stop and left == count_saved()
+    except (AttributeError, KeyError):  # It is the first run, or torch has other names.
         return False
-    frame, run = cells["target_frame_ref"].cell_contents(), cells["gid"].cell_contents
-    left = len(frame.weak_holders) - frame.recomp_counter[run]
-    return frame.early_stop and left == count_saved()

@@ -103,6 +103,12 @@ def test_dropout_has_torchs_masks(dropout):
     check("mlp --lora --dtype any", given)
 
 
+def test_layers_with_one_lora_a_share_their_mask():
+    given = mlp_arguments(dtype=torch.float32, ranks=(8, 8, 0)) | {"dropout": 0.5}
+    module = load("mlp --lora --dtype any")
+    assert_right(module.mlp_lora, module._in_torch, given | {"up_lora_a": given["gate_lora_a"]})
+
+
 WEIGHTS = "gate_weight", "up_weight", "down_weight", "norm_weight"
 
 

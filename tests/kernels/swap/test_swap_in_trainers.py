@@ -1,6 +1,7 @@
 """transformers' Trainer, TRL, autocast, torch.compile, DDP and FSDP2."""
 
 import json
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -199,3 +200,10 @@ def test_blocks_and_padding_on_two_ranks(tmp_path):
     assert (
         run_script("swap/script_blocks_on_two_ranks.py", *arguments, **hidden).count("agrees") == 3
     )
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="deepspeed is not installed")
+def test_zero_3_on_two_ranks(tmp_path):
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "DS_ACCELERATOR": "cpu"}
+    arguments = folder_for((*PADDED, "rope")), tmp_path / "store"
+    assert run_script("swap/script_zero3.py", *arguments, **hidden).count("agrees") == 8

@@ -103,7 +103,7 @@ def test_a_hook_sees_the_pads(part):
         each.get_submodule(part).register_forward_hook(lambda *args: seen.append(args[2][0]))
         each(**inputs)
     torch.testing.assert_close(*seen, atol=1e-4, rtol=1e-4)
-    assert "since a hook would see the pads" in str(report)
+    assert "Padding: kept in 1 calls" in str(report) and "hook" in str(report)
 
 
 def test_hidden_states_and_logits_have_their_pads():
@@ -118,11 +118,34 @@ def test_hidden_states_and_logits_have_their_pads():
 
 
 def test_a_block_that_steps_aside_gets_its_pads_back():
-    def change(model):
-        model.model.layers[1].self_attn.scaling = 1.0
-
-    report = assert_unchanged(built(num_hidden_layers=3), padded(*MASKS["right"]), change)
+    model, inputs = built(num_hidden_layers=3), padded(*MASKS["right"])
+    expected = step(model, **inputs)
+    report = swap(model, PADDED)
+    swap(model, PADDED, min_rows=1000, where=lambda name, _: name == "model.layers.1")
+    assert_same(step(model, **inputs), expected)
     assert report.rows_left_out and report.fused["block"] == 2
+
+
+def test_a_call_that_is_not_causal_keeps_its_mask():
+    assert_unchanged(built(num_hidden_layers=1), padded(*MASKS["right"]) | {"is_causal": False})
+
+
+def test_an_mlp_that_is_changed_later_gets_its_tokens_in_their_places():
+    def change(model):
+        model(**inputs)
+        mlp = model.model.layers[0].mlp
+        mlp.forward = lambda x: type(mlp).forward(mlp, x).cumsum(1)
+
+    inputs = padded(*MASKS["right"])
+    assert "a block steps aside" in str(
+        assert_unchanged(built(num_hidden_layers=1), inputs, change)
+    )
+
+
+def test_a_block_may_run_twice():
+    model = built(num_hidden_layers=2)
+    model.model.layers[1] = model.model.layers[0]
+    assert not assert_unchanged(model, padded("1100", "1000") | {"use_cache": False}).rows_left_out
 
 
 def test_a_full_batch_takes_the_usual_path():

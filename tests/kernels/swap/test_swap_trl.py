@@ -113,6 +113,17 @@ def test_supervised_training(tmp_path, make, smoothing):
     assert report.rows_left_out > 0.3 and not report.stepped_aside
 
 
+def test_a_later_amount_of_smoothing_is_used(tmp_path):
+    theirs, ours = (plain(llama(), tmp_path, label_smoothing_factor=0.1) for _ in range(2))
+    report, losses = swap(ours, PADDED), []
+    for each in ours, theirs:
+        each.label_smoother.epsilon = 0.5
+        inputs = next(iter(each.get_train_dataloader()))
+        losses.append(each.compute_loss(each.model, inputs, False, 7))
+    torch.testing.assert_close(*losses)
+    assert report.fused["loss"] == 1
+
+
 def test_a_soft_cap(tmp_path):
     def gemma():
         return tiny_model("gemma2", vocab_size=104, final_logit_softcapping=2.0).to(DEVICE)

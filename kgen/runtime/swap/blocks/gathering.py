@@ -182,10 +182,8 @@ def _is_plain_linear(layer: Any) -> bool:
 
 
 def _gather_first_half(block: Any, half: _FirstHalf) -> tuple[_Gathered, _Gathered]:
-    qkv, last = (
-        _Gathered("block", half.norms[0]),
-        _Gathered("projection", half.norms[1]),
-    )
+    qkv = _Gathered("block", half.norms[0])
+    last = _Gathered("projection", half.norms[1])
     attention, prefixes = block._modules[half.attention], ("q_", "k_", "v_")
     layers = [attention._modules.get(name) for name in half.layers]
     if len(layers) == 1:

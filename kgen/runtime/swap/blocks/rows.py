@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LIVE_ROWS = (
-    "swap_live_rows"  # The keyword by which a backbone hands them to each block.
-)
+_LIVE_ROWS = "swap_live_rows"  # The keyword that a backbone hands on to each block.
 
 
 class _MovedRows(torch.autograd.Function):
@@ -35,9 +33,8 @@ class _LiveRows:
         self.shape, self.first, self.last = is_live.shape, first, last
         order = is_live.flatten().to(torch.uint8).argsort(descending=True, stable=True)
         self.places = order[None, :count]  # Of each row in the batch.
-        self.rows = (
-            order.argsort().clamp(max=count - 1).view(self.shape)
-        )  # Of each place.
+        rows = order.argsort().clamp(max=count - 1)
+        self.rows = rows.view(self.shape)  # Of each place.
         self.tables: list[tuple[Tensor, Tensor]] = []  # RoPE's, each before its rows.
 
     def packed(self, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -85,13 +85,10 @@ class _Watch:
         return (
             [*map(id, parts)],
             [*map(type, parts)],
-            [*map(type, itertools.chain.from_iterable(self.parameters))],
+            [x is None for x in itertools.chain.from_iterable(self.parameters)],
             [*itertools.starmap(getattr, self.methods)],
             [_snapshot(read(x, name, _Mark.MISSING)) for read, x, name in self.reads],
         )
-
-    def finds_no_hook(self) -> bool:
-        return not (self.hooks or any(self.no_hooks))
 
     def finds_no_change(self) -> bool:
         try:

@@ -123,27 +123,17 @@ class _Block(_Site):
                 swap.examined[module] = (module.training, watch, calls), *earlier[:2]
         return calls
 
-    def is_known_unwatched(self, swap: _Swap, module: Any) -> bool:
-        """Whether it has examined the parts that it fuses, and they have no hook."""
-        return any(
-            watch.finds_no_hook() for _, watch, _ in swap.examined.get(module, ())[:1]
-        )
-
     def gather(self, module: Any) -> _Calls:
-        halves, layers = (
-            self.halves[int(module.training)],
-            self.mlps[int(module.training)],
-        )
+        mode = int(module.training)
+        halves, layers = self.halves[mode], self.mlps[mode]
         qkv, projection = _gather_first_half(module, halves.first)
         qkv.reason = _change(module, halves.reads) or qkv.reason
         mlp = layers and _gather_second_half(module, halves.second, layers)
         return _Calls(qkv, projection, mlp)
 
     def watch(self, module: Any, forget: Callable) -> _Watch:
-        halves, layers = (
-            self.halves[int(module.training)],
-            self.mlps[int(module.training)],
-        )
+        mode = int(module.training)
+        halves, layers = self.halves[mode], self.mlps[mode]
         mlp, reads = module._modules[halves.second.mlp], [(module, halves.reads)]
         children = [x for x in module.children() if layers or x is not mlp]
         parts = [part for child in children for part in child.modules()]

@@ -224,9 +224,7 @@ class _Loss(_Site):
             if call.reason is None:
                 output["logits"] = call.smoothed_sum(smoothed)
             return output
-        if (
-            call.reason and not call.live
-        ):  # The logits of pads that were left out are wrong.
+        if call.reason and not call.live:  # Or the logits of the pads are wrong.
             return output
         return _without_logits(output, call.logits)
 
@@ -279,14 +277,10 @@ class _LossCall:
         backbone = self.model._modules.get(name)
         if backbone is None or not _is_causal(self.model) or labels is None:
             return {}
-        if (
-            labels.numel() < self.owner.site.min_rows
-        ):  # The caller then gets the logits.
+        if labels.numel() < self.owner.site.min_rows:  # The caller gets the logits.
             return {}
-        ignore_index, target = (
-            given.get("ignore_index", -100),
-            given.get("shift_labels"),
-        )
+        ignore_index = given.get("ignore_index", -100)
+        target = given.get("shift_labels")
         target = _shifted(labels, ignore_index) if target is None else target
         self.without_pads = _WithoutPads(
             self.owner.swap, backbone, target != ignore_index

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kgen.runtime.swap.blocks.trace import _BlockTrace, _NormKind, _parameters_of
 from kgen.runtime.swap.calls import _LEFT_TO_COMPILE, _MIXED_DTYPES, _obstacle, _Swap
-from kgen.runtime.swap.layers import _is_from, _own_forward
+from kgen.runtime.swap.layers import _is_from, _own_forward, _Unfit
 from kgen.runtime.swap.reads import _change, _probing, _Reads
 from kgen.runtime.swap.sites.lora import _held
 from kgen.runtime.swap.sites.site import _Site
@@ -35,6 +35,8 @@ class _SpelledOutNorm(_Site):
             return None
         if _is_from(forward, "torch") or len(_parameters_of(forward)) != 1:
             return None
+        if hasattr(weight, "ds_id") and "Norm" in type(module).__name__:
+            raise _Unfit("ZeRO-3 shards its weight")
         traces = [_BlockTrace(module, training) for training in (False, True)]
         norms = []
         with _probing():
@@ -66,10 +68,8 @@ class _SpelledOutNorm(_Site):
 
     def fused(self, swap: _Swap, module: Any, *inputs: Any) -> Tensor:
         x, (weight, bias) = inputs[0], self.vectors(module)
-        (eps, offset, centered, _), functions = (
-            self.norms[int(module.training)],
-            swap.kernels["norm"],
-        )
+        eps, offset, centered, _ = self.norms[int(module.training)]
+        functions = swap.kernels["norm"]
         if offset:  # The sum would lose most of the weight's bits in half precision.
             x, weight = x.float(), weight.float() + offset
         if centered:

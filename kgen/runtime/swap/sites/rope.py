@@ -83,10 +83,8 @@ def _does(function: Callable, rotation: _Rotation, trace: _BlockTrace) -> bool:
 
 def _keeps_dtype(function: Callable, trace: _BlockTrace) -> bool:
     """Whether q keeps its dtype beside wider tables, as in OLMo."""
-    q, table = (
-        trace.random(1, 1, 1, _PROBED_WIDTH).float(),
-        trace.random(1, 1, _PROBED_WIDTH),
-    )
+    table = trace.random(1, 1, _PROBED_WIDTH)
+    q = table[None].float()
     with contextlib.suppress(RuntimeError):
         return function(q, q, table, table)[0].dtype == q.dtype
     return False
@@ -118,10 +116,8 @@ class _Rope(_Site):
             for rotation in _ROTATIONS:
                 if _does(function, rotation, trace):
                     found = inner, frozenset(renamed), rotation
-                    keeps, reads = (
-                        _keeps_dtype(function, trace),
-                        trace.record.finished(),
-                    )
+                    keeps = _keeps_dtype(function, trace)
+                    reads = trace.record.finished()
                     return cls("rope", _own_forward(module), *found, keeps, reads)
         return None
 

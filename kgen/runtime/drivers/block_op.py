@@ -42,7 +42,7 @@ class _BlockOptions(NamedTuple):
     centered: bool
     keep: bool  # Whether backward will run.
     adds_input: bool  # Whether the input is the residual too.
-    head_dim: int
+    head_dim: int  # This and the next are for qkv.
     interleaved: bool
     is_read: bool  # Whether anything will read the result.
     pair: tuple[bool, bool] = (False, True)  # As _pair_in_memory says.
@@ -90,9 +90,7 @@ def _first_layers_gradients(
 def _new_result(
     layer: _Linears, x: Tensor, residual: Any, lead: Sequence[int]
 ) -> Tensor:
-    dtype = (
-        x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    )
+    dtype = torch.promote_types(x.dtype, (x if residual is None else residual).dtype)
     return layer.stages.empty(x, *lead, layer.width, dtype=dtype)
 
 
@@ -125,7 +123,7 @@ def _before_last_norm(
     return _LinearGradients(layer, grad), *vectors
 
 
-class _Half:
+class _BlockOp:
     """An op of a block. A subclass gives these counts, and what is not implemented."""
 
     name: str
@@ -179,11 +177,15 @@ class _Half:
         return self.own.module.has_backward and _may_train(*tensors)
 
     def call(
-        self, is_direct: bool, keep: bool, tensors: tuple, options: tuple
-    ) -> tuple:
+        self, is_direct: bool, tensors: tuple, scalings: list, norm_options: _NormOptions,
+        keep: bool, *, adds_input: bool = False, head_dim: int = 0,
+        interleaved: bool = False, is_read: bool = True,
+    ) -> tuple:  # fmt: skip
+        switches = keep, adds_input, head_dim, interleaved, is_read
         if not is_direct:
-            return self.op(tensors, *options)
-        return (self.op.apply if keep else self.run)(*tensors, *options)
+            return self.op(tensors, scalings, *norm_options, *switches)
+        run = self.op.apply if keep else self.run
+        return run(*tensors, scalings, *norm_options, *switches)
 
     def grouped(self, values: Sequence[Any]) -> list[Sequence[Any]]:
         """Takes one value for each layer."""
