@@ -56,7 +56,7 @@ def test_it_copies_what_is_reached_with_its_comments_and_after_what_it_needs():
     text = linked("from kgen.runtime.planner.chunks import _chunk_rows", "rows = _chunk_rows")
     assert defined(text) == ["_padded", "_chunk_rows", "rows"]
     assert "# So that each row of terms starts on a cache line." in text
-    assert "# ---- How many tokens of a loss are taken at a time" in text
+    assert "# ---- Padded rows, and how many tokens of a loss are taken at a time" in text
     exec(text, scope := {})
     assert scope["rows"](50_000, 2, False, 2**30) == 10_624
 

@@ -177,9 +177,9 @@ class _BlockOp:
         return self.own.module.has_backward and _may_train(*tensors)
 
     def call(
-        self, is_direct: bool, tensors: tuple, scalings: list, norm_options: _NormOptions,
-        keep: bool, *, adds_input: bool = False, head_dim: int = 0,
-        interleaved: bool = False, is_read: bool = True,
+        self, is_direct: bool, tensors: tuple, scalings: list,
+        norm_options: _NormOptions, keep: bool, *, adds_input: bool = False,
+        head_dim: int = 0, interleaved: bool = False, is_read: bool = True,
     ) -> tuple:  # fmt: skip
         switches = keep, adds_input, head_dim, interleaved, is_read
         if not is_direct:
