@@ -17,7 +17,7 @@ from whole_models import DEVICE, adopt
 
 RUNS = "sft", "packed", "dpo"
 SIDES = "unchanged", "kgen", "liger"  # Liger's patches of transformers stay, so it comes last.
-BATCH, WARM_UP_STEPS, STEPS = 8, 4, 10
+BATCH, WARM_UP_STEPS, STEPS = 8, 4, 16
 
 
 class Clock(transformers.TrainerCallback):
@@ -87,9 +87,10 @@ def measure(model: str, side: str, runs: tuple[str, ...]) -> None:
 @click.command(help=__doc__)
 @click.option("--model", default="Llama-3.2-1B", help="A config in benchmarks/models.")
 @click.option("--run", "runs", type=click.Choice(RUNS), multiple=True, default=RUNS)
-def main(model: str, runs: tuple[str, ...]) -> None:
+@click.option("--side", "sides", type=click.Choice(SIDES), multiple=True, default=SIDES)
+def main(model: str, runs: tuple[str, ...], sides: tuple[str, ...]) -> None:
     click.echo(f"{model} on {torch.cuda.get_device_name()}")
-    for side in SIDES:
+    for side in sorted(sides, key=SIDES.index):
         if side != "liger" or importlib.util.find_spec("liger_kernel"):
             measure(model, side, runs)
 

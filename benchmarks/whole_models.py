@@ -62,9 +62,10 @@ class Side:
                 return self.model(self.tokens).logits
         self.model.zero_grad()
         is_cast = bool({"fp32", "lora"} & set(self.job.choices))
-        with self.patches(), torch.autocast(DEVICE, torch.bfloat16, enabled=is_cast):
-            loss = self.loss(self.tokens, self.mask, self.labels)
-        loss.backward()
+        with self.patches():  # A checkpointed block runs again in backward.
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=is_cast):
+                loss = self.loss(self.tokens, self.mask, self.labels)
+            loss.backward()
         return loss.detach()
 
     def results(self) -> tuple[Tensor, list[Tensor]]:

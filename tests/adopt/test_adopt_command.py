@@ -70,7 +70,7 @@ def test_a_llama_gets_its_modules_a_swap_and_its_shapes(adopt, kgen):
         (
             LLAMA | EXPERTS | {"model_type": "qwen3_moe"},
             "--no-lora",
-            "loss experts_silu block rope norm",
+            "loss log_probs experts_silu block rope norm",
         ),
         (LLAMA | {"model_type": "olmo2"}, "--no-lora", "loss log_probs mlp_silu rope norm"),
         (GPT2, "--dtype FP16", "loss log_probs linear_gelu_tanh unaligned lora"),

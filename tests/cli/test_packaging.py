@@ -45,7 +45,7 @@ def test_a_wheel_built_from_the_source_distribution_emits_and_adopts(kgen, tmp_p
     pytest.importorskip("transformers")
     Path("config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1}')
     python("-S", "-m", "kgen", "adopt", "config.json", env=os.environ | {"PYTHONPATH": path})
-    assert "10 files checked: all current" in kgen("check generated")
+    assert "18 files checked: all current" in kgen("check generated")
 
 
 @pytest.mark.slow

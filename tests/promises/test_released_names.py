@@ -17,6 +17,7 @@ from kgen.spec.names import TAKEN_MODULES, bound_names
 EPILOGUE = '--name fused --epilogue "tanh(x * y)" --input y:scalar --dtype any --cpu torch'
 COMMANDS = [
     *(f"{op} {EPILOGUE}" for op in ("baddbmm", "linear", "pointwise", "linear_cross_entropy")),
+    f"linear_log_probs {EPILOGUE}",
     f"linear --weights fp8 {EPILOGUE}",
     f"linear --weights int4 --lora {EPILOGUE}",
     *(f"{op} --dtype any --cpu torch" for op in ("addmm", "swiglu", "mul_relu")),

@@ -7,8 +7,8 @@ launches keeps what it handed to Triton's launcher in C, by the addresses.
 
 import copy
 import inspect
+import types
 from collections.abc import Callable, Sequence
-from types import CellType, FunctionType
 from typing import Any
 
 import triton
@@ -33,9 +33,9 @@ def _call_in_c(launcher: Any, arguments: Sequence) -> tuple[Callable, tuple]:
             zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True)
         )
         function = cells["launcher"].cell_contents
-        closure = tuple((cells | {"launcher": CellType(launcher.launch)}).values())
-        launcher.launch = FunctionType(
-            wrapper.__code__, wrapper.__globals__, closure=closure
+        cells["launcher"] = types.CellType(launcher.launch)
+        launcher.launch = types.FunctionType(
+            wrapper.__code__, wrapper.__globals__, closure=tuple(cells.values())
         )
     launcher(*arguments)
     return function, noted[0]
