@@ -17,7 +17,7 @@ from whole_models import DEVICE, adopt
 
 RUNS = "sft", "packed", "dpo"
 SIDES = "unchanged", "kgen", "liger"  # Liger's patches of transformers stay, so it comes last.
-BATCH, WARM_UP_STEPS, STEPS = 8, 4, 16
+BATCH, WARM_UP_STEPS, STEPS = 8, 4, 10
 
 
 class Clock(transformers.TrainerCallback):
