@@ -107,6 +107,13 @@ class Run(transformers.TrainerCallback):
         return 1000 * statistics.median(b - a for a, b in zip(ends, ends[1:], strict=False))
 
 
+def rehearse(side: str, trainer: Any) -> None:
+    """A first run compiles kernels and plans attention all along, which a long one would not."""
+    start = time.perf_counter()
+    Run(trainer)
+    print(f"A first run with {side}, to warm up, took {time.perf_counter() - start:.0f} s.")
+
+
 def compare(theirs: Run, ours: Run) -> None:
     print("\nstep  torch loss  kgen loss")
     for step, (torch_loss, kgen_loss) in enumerate(zip(theirs.losses, ours.losses, strict=True), 1):
@@ -171,6 +178,10 @@ def main(
         options = {"train_dataset": data, "processing_class": tokenizer}
         return trl.SFTTrainer(copy.deepcopy(model), config, **options)
 
+    if ON_GPU:
+        rehearse("torch", new_trainer())
+        swap(trainer := new_trainer())
+        rehearse("kgen", trainer)
     unchanged = Run(new_trainer())
     trainer = new_trainer()
     report = swap(trainer)
