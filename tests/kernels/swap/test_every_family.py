@@ -27,6 +27,8 @@ SAMPLE = {
     "gpt_oss": {"loss"},  # Its experts have a bias and a clamp.
     "arcee": {"loss", "linear_relu_squared"},
 }
+# Its model gives some blocks None for their tables, which no swap can know ahead of the call.
+STEPS_ASIDE = {"lara_mini": {"its tables for RoPE are unusual"}}
 
 
 def compare(model, sites):
@@ -54,7 +56,7 @@ def test_sweep(family, tmp_path, record_property):
     report = compare(model, WIDE + OF_BLOCKS)
     # A site that is never called, as in a vision tower, is neither fused nor steps aside.
     reasons = {reason for kind, reason in report.stepped_aside if kind not in ("norm", "rope")}
-    assert reasons <= {"the model was given no labels"}
+    assert reasons - {"the model was given no labels"} == STEPS_ASIDE.get(family, set())
     has_loss = any(kind.endswith("loss") for kind in report.fused)
     assert has_loss or "no fused loss" in str(report)
     record_property("fused", " ".join(sorted(report.fused)))
