@@ -17,18 +17,23 @@ from whole_models import DEVICE, adopt
 
 RUNS = "sft", "packed", "dpo"
 SIDES = "unchanged", "kgen", "liger"  # Liger's patches of transformers stay, so it comes last.
-BATCH, WARM_UP_STEPS, STEPS = 8, 4, 10
+BATCH, WARM_UP_STEPS, STEPS = 8, 20, 20
 
 
 class Clock(transformers.TrainerCallback):
     """For each step, when it ended and how many tokens had been seen."""
 
     def __init__(self) -> None:
+        self.start = time.perf_counter()
         self.readings: list[tuple[float, float]] = []
 
     def on_log(self, *_: Any, logs: dict, **__: Any) -> None:
         if "loss" in logs:
             self.readings.append((time.perf_counter(), logs["num_tokens"]))
+
+    @property
+    def warm_up_seconds(self) -> float:
+        return self.readings[WARM_UP_STEPS - 1][0] - self.start
 
     @property
     def tokens_a_second(self) -> float:
@@ -79,7 +84,9 @@ def measure(model: str, side: str, runs: tuple[str, ...]) -> None:
             torch.cuda.reset_peak_memory_stats()
             loss = trainer.train().training_loss
         speed, peak = clock.tokens_a_second, torch.cuda.max_memory_allocated() / 1e9
-        click.echo(f"{run:7}{side:10}{speed:9,.0f} tokens/s{peak:7.1f} GB   mean loss {loss:.4f}")
+        figures = f"{speed:9,.0f} tokens/s{peak:7.1f} GB   mean loss {loss:.4f}"
+        start = f"first {WARM_UP_STEPS} steps {clock.warm_up_seconds:.1f} s"
+        click.echo(f"{run:7}{side:10}{figures}   {start}")
         del trainer
         gc.collect()
 

@@ -92,16 +92,21 @@ class Ending:
 
 class Loop(NamedTuple):
     """The Triton function that sums a tile. It takes its operands, the tile's origin, a range
-    of K, TILE, and then its own constants.
+    of K, TILE, its own constants, and then any optional operands.
     """
 
     function: str
     operands: tuple[str, ...]
     constants: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
 
     @property
     def parameters(self) -> list[str]:
         return [*self.operands, "m", "n", "start", "stop", "TILE", *self.constants]
+
+    @property
+    def variables(self) -> list[str]:
+        return [*self.operands, *self.optional]
 
 
 HALF = Loop("_multiply", ("left", "right", "narrow"))
@@ -126,6 +131,11 @@ class Product:
     # Of two products in a row: the first lets the second start, which waits only to end a tile.
     overlap: Literal["", "first", "second"] = ""
     may_store_raw_sums: bool = True  # Whether its ending might store a block unchanged.
+    ends_as: str = ""  # Another product with this ending, whose functions for it serve both.
+
+    @property
+    def ending_name(self) -> str:
+        return self.ends_as or self.name
 
     @property
     def result_sizes(self) -> list[str]:
@@ -133,7 +143,7 @@ class Product:
 
     @property
     def tile_parameters(self) -> list[str]:
-        variables = [*self.loop.operands, "out", "narrow_out", *self.ending.variables]
+        variables = [*self.loop.variables, "out", "narrow_out", *self.ending.variables]
         constants = ["TILE", *self.loop.constants, "PIECES", "GRAIN", "STRIP"]
         constants += [name for name in self.ending.constants if name not in constants]
         if self.overlap:
@@ -144,7 +154,7 @@ class Product:
     def slice_parameters(self) -> list[str]:
         sizes = ["K", "first", "tiles", "slice_k"]
         constants = ["TILE", *self.loop.constants]
-        return self._parameters([*self.loop.operands, "partials"], sizes, constants)
+        return self._parameters([*self.loop.variables, "partials"], sizes, constants)
 
     @property
     def sum_parameters(self) -> list[str]:
@@ -154,7 +164,8 @@ class Product:
 
     def loop_arguments(self, start: str, stop: str) -> list[str]:
         operands = map(self._matrix, self.loop.operands)
-        return [*operands, "m", "n", start, stop, "TILE", *self.loop.constants]
+        own = *self.loop.constants, *self.loop.optional
+        return [*operands, "m", "n", start, stop, "TILE", *own]
 
     def finish_arguments(self, out: str, strip: str) -> list[str]:
         """What a kernel passes to its ending, after the block and its origin."""

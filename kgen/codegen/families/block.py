@@ -9,7 +9,6 @@ from kgen.codegen.public import Public
 from kgen.spec.variant import Spec
 
 _WEIGHTS = "first_weight", "second_weight", "third_weight", "second_start", "third_start"
-_STACK_LOOP = Loop("_multiply_stack", ("input", *_WEIGHTS, "low", "thin", "rank"), ("STACKED",))
 
 
 class Attention(NamedTuple):
@@ -30,6 +29,11 @@ def describe_qkv(spec: Spec) -> Attention:
     return Attention(*_layers(spec), Public(spec.projection), Public(spec.rope))
 
 
+def _stack_loop(spec: Spec) -> Loop:
+    adapters = ("low", "thin", "rank") if spec.lora else ()
+    return Loop("_multiply_stack", ("input", *_WEIGHTS), ("STACKED",), adapters)
+
+
 def _layers(spec: Spec) -> tuple[Product, Product]:
     bias = Ending(
         [Parameter("bias", "read", "column")],
@@ -38,7 +42,7 @@ def _layers(spec: Spec) -> tuple[Product, Product]:
     ending = bias + endings.residual() + endings.stored()
     summary = "Adds the bias and the residual, and stores the result strip by strip."
     product = Product("product", loop_for(spec.dtypes), ending, summary)
-    return product, Product("stack", _STACK_LOOP, ending, summary)
+    return product, Product("stack", _stack_loop(spec), ending, summary, ends_as="product")
 
 
 def describe_mlp(spec: Spec) -> Mlp:
@@ -57,12 +61,14 @@ def describe_mlp(spec: Spec) -> Mlp:
     functions = "_gate", "_gate_gradients"
     step = store("_put_activation_gradients", "out", *written, *read, *functions, fast)
     differentiated = endings.residual() + Ending(matrices + switches, on_strip=[step])
+    forward = "Applies the activation, and keeps its inputs for backward."
+    backward = "Takes a gradient back through the activation."
     return Mlp(
         *_layers(spec),
-        _unsplit("gate", activated, "Applies the activation, and keeps its inputs for backward."),
-        _unsplit("gate_gradient", differentiated, "Takes a gradient back through the activation."),
+        _unsplit(spec, "gate", activated, forward),
+        _unsplit(spec, "gate_gradient", differentiated, backward),
     )
 
 
-def _unsplit(name: str, ending: Ending, summary: str) -> Product:
-    return Product(name, _STACK_LOOP, ending, summary, splits=False, may_store_raw_sums=False)
+def _unsplit(spec: Spec, name: str, ending: Ending, summary: str) -> Product:
+    return Product(name, _stack_loop(spec), ending, summary, splits=False, may_store_raw_sums=False)

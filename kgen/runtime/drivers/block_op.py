@@ -31,7 +31,7 @@ from kgen.runtime.torch_ops.op import _Op
 _NormOptions = tuple[float, float, bool]  # eps, offset and centered.
 _LAYER = len(_Linear._fields)  # The tensors of a layer.
 
-# In a call of an op these follow the tensors. The first three change no plan.
+# In a call of an op these follow the tensors.
 _BLOCK_OPTIONS_SCHEMA = (
     "float[] scalings, float eps, float offset, bool centered, bool keep, "
     "bool adds_input, int head_dim, bool interleaved, bool is_read"
@@ -49,6 +49,12 @@ class _BlockOptions(NamedTuple):
 
     def norm(self, weight: Any, bias: Any) -> _Norm | None:
         return None if weight is None else _Norm(weight, bias, self.centered)
+
+
+def _settings(options: Sequence) -> tuple:
+    """Those of a call's options that a plan depends on, as _BlockOptions names them."""
+    _scalings, _eps, _offset, *settings = options
+    return tuple(settings)
 
 
 def _layers_among(values: Sequence[Any]) -> list[_Linear]:
@@ -218,34 +224,35 @@ class _BlockOp:
         )
 
     def fake(self, *arguments: Any) -> tuple:
-        tensors, settings = arguments[: self.count], arguments[self.count + 3 :]
+        tensors, settings = arguments[: self.count], _settings(arguments[self.count :])
         return self.in_stages(_Stages(self.own), tensors, settings, None)
 
     def fake_backward(self, *arguments: Any) -> tuple:
-        tensors, settings = arguments[: self.saved], arguments[self.saved + 3 : -1]
-        return self.in_stages(_Stages(self.own), tensors, settings, arguments[-1])
+        tensors, (*options, needs) = arguments[: self.saved], arguments[self.saved :]
+        return self.in_stages(_Stages(self.own), tensors, _settings(options), needs)
 
     def plan(self, *arguments: Any) -> _Plan:
         *tensors, settings, needs, tf32 = arguments
-        device = next(x.device for x in tensors if x is not None)
-        recipe = _Recipe(_Plan(self.own.module, device))
+        input = tensors[0 if needs is None else self.results]
+        recipe = _Recipe(_Plan(self.own.module, input.device))
         stand_ins = [recipe.given(i, x) for i, x in enumerate(tensors)]
-        stages = _Stages(self.own, recipe, tf32)
+        stages = _Stages(self.own, recipe, tf32, math.prod(input.shape[:-1]))
         return recipe.finish(self.in_stages(stages, stand_ins, settings, needs))
 
     def planned(self, tensors: Sequence, options: Sequence, needs: Any) -> tuple:
-        values = dict(zip(_SCALING_NAMES, options[0], strict=False))
-        values["eps"], values["offset"] = options[1:3]
+        scalings, eps, offset, *_ = options
+        values = dict(zip(_SCALING_NAMES, scalings, strict=False))
+        values["eps"], values["offset"] = eps, offset
         tf32 = self.own.float32 is not None and _machine.allows_tf32()
-        facts = options[3:], needs, tf32
+        facts = _settings(options), needs, tf32
         return _run_plan(self.plan, dict(enumerate(tensors)), facts, values)["results"]
 
     def run(self, *arguments: Any) -> tuple:
         return self.planned(arguments[: self.count], arguments[self.count :], None)
 
     def run_backward(self, *arguments: Any) -> tuple:
-        tensors, options = arguments[: self.saved], arguments[self.saved : -1]
-        return self.planned(tensors, options, tuple(arguments[-1]))
+        tensors, (*options, needs) = arguments[: self.saved], arguments[self.saved :]
+        return self.planned(tensors, options, tuple(needs))
 
     def save(self, ctx: Any, inputs: tuple, output: tuple) -> None:
         tensors = list(inputs[: self.count])
@@ -261,7 +268,7 @@ class _BlockOp:
 
     def differentiate(self, grad: Any, needs: tuple, *saved: Any) -> list:
         tensors, options = saved[:-1], saved[-1]
-        if not _BlockOptions(*options[3:]).keep:
+        if not _BlockOptions(*_settings(options)).keep:
             _refuse_training(self.own.module)
         grads = grad if self.results > 1 else (grad,)
         joined = self.gradients(grads + tensors, *options, list(needs))

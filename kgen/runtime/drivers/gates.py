@@ -9,9 +9,8 @@ from kgen.runtime.drivers.linears import _LinearGradients, _Linears
 from kgen.runtime.launch.arguments import _in_blocks, _Operand
 from kgen.runtime.launch.ending import _Ending
 from kgen.runtime.launch.plan import _may_approximate, _Plan
-from kgen.runtime.launch.product import _choose, _is_worth_tma, _Product
+from kgen.runtime.launch.product import _is_worth_tma, _Product
 from kgen.runtime.launch.stacks import _describe_stack
-from kgen.runtime.launch.tiling import _launch_product
 from kgen.runtime.planner.tiles import _Tile
 
 _FARTHEST_PAIR = 2**40  # Bytes. It is the limit of a TMA descriptor's stride.
@@ -71,7 +70,7 @@ def _activated(linears: _Linears, x: Tensor, keep: bool, pair: tuple) -> tuple:
     if plan and out.numel():
         product = _describe_gate(plan, operands, results, stages.tf32, is_near)
         product.arguments |= biases | {"flipped": float(is_flipped)}
-        _launch_product(product, _choose(product), stages.own.gate)
+        stages.launch_product(product, stages.own.gate)
     return out, gate, up, low
 
 
@@ -110,5 +109,5 @@ def _through_the_gate(
         ending.write("middle", middle)
         ending.constant("FAST", _may_approximate(plan, out.dtype))
         product = _describe_gate_gradient(ending, operands, stages.tf32)
-        _launch_product(product, _choose(product), stages.own.gate_gradient)
+        stages.launch_product(product, stages.own.gate_gradient)
     return both

@@ -19,11 +19,13 @@ from kgen.runtime.kernels.norms import (
 from kgen.runtime.launch.arguments import _Argument
 from kgen.runtime.launch.ending import _Ending
 from kgen.runtime.launch.plan import _Module, _Plan
-from kgen.runtime.launch.product import _choose, _describe
+from kgen.runtime.launch.product import _choose, _describe, _Product
 from kgen.runtime.launch.stacks import _describe_stack
 from kgen.runtime.launch.stages import _Recipe
 from kgen.runtime.launch.tiling import _Kernels, _launch_product
+from kgen.runtime.planner.costs import _cheapest
 from kgen.runtime.planner.problems import _rounded
+from kgen.runtime.planner.usual import _cheapest_usual, _may_keep_changing
 
 _WIDEST_NORM = 2**15  # A program holds a whole row.
 
@@ -75,9 +77,11 @@ class _Stages:
     """Each stage makes its results and, given a recipe, plans what fills them."""
 
     def __init__(
-        self, own: _BlockKernels, recipe: _Recipe | None = None, tf32: bool = False
-    ) -> None:
+        self, own: _BlockKernels, recipe: _Recipe | None = None, tf32: bool = False,
+        tokens: int = 0,
+    ) -> None:  # fmt: skip
         self.own, self.recipe, self.tf32 = own, recipe, tf32
+        self.cheapest = _cheapest_usual if _may_keep_changing(tokens) else _cheapest
 
     def empty(
         self, like: Tensor, *shape: int, dtype: Any = None, strides: Any = None
@@ -122,6 +126,9 @@ class _Stages:
         tensors = {name: x for name, x in named.items() if isinstance(x, Tensor)}
         if plan := self.plan_with(**tensors):
             plan.launch(kernel, programs, options, **named)
+
+    def launch_product(self, product: _Product, kernels: _Kernels) -> None:
+        _launch_product(product, _choose(product, self.cheapest), kernels)
 
     def sum_rows(self, sums: Tensor | None, out: Tensor | None) -> None:
         if sums is not None and out is not None:
@@ -174,7 +181,7 @@ class _Stages:
             product = _describe(a, b, _layer_ending(plan, out, bias, residual))
             if self.own.float32:
                 self.own.float32(product, self.tf32)
-            _launch_product(product, _choose(product), self.own.product)
+            self.launch_product(product, self.own.product)
         return out
 
     def stack_operands(
@@ -199,5 +206,5 @@ class _Stages:
         if plan and out.numel():
             ending = _layer_ending(plan, out, bias, residual)
             product = _describe_stack(ending, operands, stacked, self.tf32)
-            _launch_product(product, _choose(product), self.own.stack)
+            self.launch_product(product, self.own.stack)
         return out

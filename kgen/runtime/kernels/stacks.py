@@ -60,8 +60,8 @@ def _load_pair(one, other, n, k, ROWS, COLS):
 
 @triton.jit
 def _multiply_stack(
-    input, first_weight, second_weight, third_weight, second_start, third_start, low,
-    thin, rank, m, n, start, stop, TILE, STACKED,
+    input, first_weight, second_weight, third_weight, second_start, third_start, m, n,
+    start, stop, TILE, STACKED, low=None, thin=None, rank=None,
 ):  # fmt: skip
     """A tile of one block. Weights are STACKED along "n" or "k", or are a "pair"."""
     others = second_weight, third_weight, second_start, third_start

@@ -96,8 +96,8 @@ def _tuned(product: _Product) -> _Schedule | None:
     return tuning(product) if tuning and product.is_tunable else None
 
 
-def _choose(product: _Product) -> _Schedule:
-    planned = _tuned(product) or _cheapest(product.problem, product.tiles)
+def _choose(product: _Product, cheapest: Callable = _cheapest) -> _Schedule:
+    planned = _tuned(product) or cheapest(product.problem, product.tiles)
     return _machine.choose(product, planned)
 
 

@@ -5,6 +5,7 @@ as the launch. A run of equal steps gets the same memory in each, so a plan of m
 launches keeps what it handed to Triton's launcher in C, by the addresses.
 """
 
+import collections
 import copy
 import inspect
 import types
@@ -70,7 +71,7 @@ class _Replays:
             for step in allocations
         ]
         # A key that was met once has no calls yet, since most of those never return.
-        self.calls: dict[tuple, list] = {}
+        self.calls: collections.OrderedDict[tuple, list] = collections.OrderedDict()
 
     def run(self, values: dict, given: tuple) -> None:
         """`given` has the call's numbers, and the addresses of its tensors."""
@@ -89,7 +90,7 @@ class _Replays:
             records = calls is not None and not _machine.is_watched()
             calls = self.run_steps(values, made, stream if records else None)
             if len(self.calls) >= _MOST_REPLAYS:
-                self.calls.clear()
+                self.calls.popitem(last=False)
             self.calls[key] = calls
         self.gather.run(values, ())
 

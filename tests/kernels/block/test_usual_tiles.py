@@ -1,0 +1,28 @@
+"""How many kernels a block needs as its rows change. Nothing is launched."""
+
+import torch
+from paths import launches, pretending
+from support import load
+
+from kgen.runtime import tools
+
+
+def kernels_for(counts):
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
+
+    module = load("mlp")
+    weights = empty(8192, 2048), empty(8192, 2048), empty(2048, 8192)
+    with (
+        pretending(module, arch="sm_90", sms=132, shared=232_448),
+        tools._on_meta_tensors(module),
+        launches(module, run=False) as launched,
+    ):
+        for rows in counts:
+            result = module.mlp(empty(rows, 2048), *weights)
+            result.backward(torch.empty_like(result))
+    return set(launched)
+
+
+def test_rows_that_keep_changing_share_few_kernels():
+    assert 1 < len(kernels_for(rows for rows in range(2688, 5505, 128) if rows % 1024)) <= 12
