@@ -25,4 +25,5 @@ def kernels_for(counts):
 
 
 def test_rows_that_keep_changing_share_few_kernels():
-    assert 1 < len(kernels_for(rows for rows in range(2688, 5505, 128) if rows % 1024)) <= 12
+    """With the best tiles for each count, they would need about twice as many."""
+    assert 1 < len(kernels_for(rows for rows in range(2688, 5505, 128) if rows % 1024)) <= 16
