@@ -16,9 +16,10 @@ class ModelJob:
 
     target: str  # A config in models/.
     case: Case
-    # Of fp32, lora, checkpointed, generate, compiled, padded, masked (with no pad) and liger.
+    # Of fp32, nf4, lora, checkpointed, generate, compiled, padded, masked (with no pad) and liger.
     choices: tuple[str, ...]
-    baselines: tuple[str, ...]  # Of unchanged, compile, liger and unmasked, which is swapped.
+    # Of unchanged, compile, liger, and two that are swapped: unmasked and wide.
+    baselines: tuple[str, ...]
     tf32 = False
 
     @property

@@ -36,6 +36,7 @@ MODELS = ("model", "model_memory")
 # The package that a method, a baseline or a model's choice needs.
 NEEDS = {"liger": "liger_kernel"} | dict.fromkeys((*EXPERTS, *MODELS), "transformers")
 NEEDS |= dict.fromkeys((*DROPOUTS, "lora"), "peft")
+NEEDS |= dict.fromkeys(("bitsandbytes", "nf4"), "bitsandbytes")
 LONG_US = 100
 VERDICT_HEADS = ("suite", "baseline", "geomean", "floor", "goal", "worst", "case floor", "verdict")
 
@@ -173,6 +174,10 @@ def by_method(job: Job) -> Iterator[Timing]:
         if method == "experts_memory":
             return peak_memory(job, their_layer(job, compiled=False))
         return against_transformers(job)
+    if method == "bitsandbytes":
+        from nf4 import against_bitsandbytes
+
+        return against_bitsandbytes(job)
     if method in DROPOUTS:
         from lora import against_peft
 

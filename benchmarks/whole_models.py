@@ -42,7 +42,9 @@ class Side:
         self.patches: Callable[[], AbstractContextManager] = nullcontext
         if name == "liger" or (name == "kgen" and "liger" in job.choices):
             self.patches = _apply_liger(self.model, with_loss=name == "liger")
-        self.report = adopt(job.config)(self.model) if name in ("kgen", "unmasked") else None
+        flags = ("--weights", "nf4") if "nf4" in job.choices and name != "wide" else ()
+        is_swapped = name in ("kgen", "unmasked", "wide")
+        self.report = adopt(job.config, *flags)(self.model) if is_swapped else None
         if name == "kgen" and "compiled" in job.choices:
             _compile_blocks(self.model)
         self.loss = _compiled(self.model) if name == "compile" else partial(_loss, self.model)
@@ -87,7 +89,7 @@ def against_model(job: ModelJob, *, memory: bool = False) -> Iterator[Timing]:
     model = build(job)
     ours = Side(job, model, "kgen")
     for name in job.baselines:
-        theirs = Side(job, model, name)
+        theirs = Side(job, build(job, keep_wide=True) if name == "wide" else model, name)
         check(theirs, ours)
         if memory:
             yield Timing(name, theirs.peak_mb(), ours.peak_mb(), whole_call=False, unit="MB")
@@ -106,20 +108,24 @@ def check(theirs: Side, ours: Side) -> None:
 
 
 @cache
-def adopt(config: Path) -> Callable[..., Any]:
-    folder = Path(_folder.name, config.stem)
-    result = CliRunner().invoke(main, ["adopt", str(config), "-o", str(folder)])
+def adopt(config: Path, *flags: str) -> Callable[..., Any]:
+    folder = Path(_folder.name, "".join([config.stem, *flags]))
+    result = CliRunner().invoke(main, ["adopt", str(config), "-o", str(folder), *flags])
     if result.exit_code:
         raise RuntimeError(result.output)
     return run_path(str(folder / "swap.py"))["swap"]
 
 
-def build(job: ModelJob) -> nn.Module:
+def build(job: ModelJob, *, keep_wide: bool = False) -> nn.Module:
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(job.config)
     dtype = torch.float32 if "fp32" in job.choices else torch.bfloat16
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        if "nf4" in job.choices:
+            from nf4 import quantise_blocks
+
+            quantise_blocks(model, keep_wide=keep_wide)
         if "checkpointed" in job.choices:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if "lora" in job.choices:

@@ -153,8 +153,8 @@ def misfit(spec: Spec, case: Case) -> str | None:
         return f"takes no {case.dtype}"
     if case.bias and case.bias not in _bias_choices(spec):
         return "needs a bias" if case.bias == NO_BIAS else f"was not made for a {case.bias} bias"
-    if spec.weights and (case.k or 0) % spec.weights.per_item:
-        return f"needs a K that is a multiple of {spec.weights.per_item}"
+    if spec.weights and (case.k or 0) % spec.weights.k_multiple:
+        return f"needs a K that is a multiple of {spec.weights.k_multiple}"
     if spec.op.name == "qkv" and case.n % 2:
         return "needs an even N, since RoPE rotates pairs"
     if spec.op.is_block and case.layout not in (None, "NT"):

@@ -16,7 +16,7 @@ def _functions(spec: Spec) -> list[Spec]:
 
 def _tensors(spec: Spec) -> dict[str, str]:
     found: dict[str, str] = {}
-    for function in _functions(spec):
+    for function in _functions(spec.widened):
         for each in interface.parameters(function):
             if each.shape:
                 axes = each.shape.strip("(,)").split(", ")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from kgen.spec.variant import Spec
+
 
 class Parameter(NamedTuple):
     """What an ending takes. Its kind says how a plan supplies it, and how a kernel declares it.
@@ -116,6 +118,13 @@ FLOAT32 = Loop("_multiply_float32", (*HALF.operands, "raw_a", "raw_b"))
 def loop_for(dtypes: tuple[str, ...]) -> Loop:
     """The one for float32 hands half precision on to the plain one."""
     return FLOAT32 if "fp32" in dtypes else HALF
+
+
+def loop_for_weight(spec: Spec) -> Loop:
+    wide = loop_for(spec.dtypes)
+    if spec.weights and spec.dtype != "fp32":  # Only half precision is widened in registers.
+        return Loop("_multiply_by_weight", (*wide.operands, "scale"), ("SCALES",))
+    return wide
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Family(NamedTuple):
 PLAIN = Family("plain", "_PlainFamily")
 ADAPTER = Family("adapter", "_AdapterFamily")  # With --lora, it wraps the layer's own family.
 BLOCK = Family("block", "_BlockFamily")  # It knows its own adapters.
+QUANTISED_BLOCK = Family("quantised_block", "_QuantisedBlockFamily")
 # By Op.family, for the ops that PLAIN cannot call.
 OWN_FAMILIES = {
     "loss": Family("loss", "_LossFamily"),
@@ -30,7 +31,7 @@ OWN_FAMILIES = {
     "experts": Family("experts", "_ExpertsFamily"),
     "quantised": Family("quantised", "_QuantisedFamily"),
 }
-ALL_FAMILIES = PLAIN, *dict.fromkeys(OWN_FAMILIES.values()), BLOCK, ADAPTER
+ALL_FAMILIES = PLAIN, *dict.fromkeys(OWN_FAMILIES.values()), BLOCK, QUANTISED_BLOCK, ADAPTER
 
 # The axes of a grouped op's tensors, in the letters of a shim's shape.
 _GROUPED_AXES = {
@@ -46,23 +47,22 @@ _SCALE_CHOICES = {
     "fp8": ["row", "tensor", "block"],
     "int8": ["row", "tensor", "128"],
     "int4": ["128", "64", "32", "row"],
+    "nf4": ["64", "nested"],
 }
 
 
 def family(spec: Spec) -> Family:
-    return BLOCK if spec.op.is_block else OWN_FAMILIES.get(spec.op.family, PLAIN)
+    if spec.op.is_block:
+        return QUANTISED_BLOCK if spec.weights else BLOCK
+    return OWN_FAMILIES.get(spec.op.family, PLAIN)
 
 
 def family_facts(spec: Spec) -> dict[str, object]:
     """The fields that its family has of its own."""
     if spec.op.is_block:
-        return block_shim.family_facts(spec)
+        return block_shim.family_facts(spec) | _weight_facts(spec)
     if spec.weights:
-        return {
-            "stored_dtype": spec.weights.dtype,
-            "per_item": spec.weights.per_item,
-            "scale_choices": _SCALE_CHOICES[spec.weights.name],
-        }
+        return _weight_facts(spec)
     if spec.op.is_head:
         return {
             "is_a_loss": spec.op.family == "loss",
@@ -70,6 +70,16 @@ def family_facts(spec: Spec) -> dict[str, object]:
             "trains_through_epilogue": spec.backward and spec.epilogue is not None,
         }
     return {}
+
+
+def _weight_facts(spec: Spec) -> dict[str, object]:
+    if spec.weights is None:
+        return {}
+    return {
+        "stored_dtype": spec.weights.dtype,
+        "per_item": spec.weights.per_item,
+        "scale_choices": _SCALE_CHOICES[spec.weights.name],
+    }
 
 
 def module_facts(spec: Spec) -> dict[str, object]:

@@ -92,7 +92,8 @@ def dtype_of(job: Job) -> torch.dtype:
 
 def input_bytes(job: Job) -> int:
     sizes = {each.name: dtype_of(job).itemsize * 8 for each in operands(job)}
-    sizes |= {"weight": job.spec.weights.bits} if job.spec.weights else {}
+    if job.spec.weights:
+        sizes |= dict.fromkeys(job.spec.op.operands[1:], job.spec.weights.bits)
     return sum(prod(shape_of(job, each.axes)) * sizes[each.name] for each in operands(job)) // 8
 
 
@@ -115,8 +116,9 @@ def make_inputs(job: Job, seed: int | None = 0) -> Tensors:
     """Random normal, or uninitialised for a seed of None."""
     tensors = {each.name: _make(job, each, seed) for each in operands(job)}
     if job.spec.weights:
-        generator = torch.Generator(tensors["weight"].device).manual_seed(seed or 0)
-        tensors |= quantised(job.spec.weights, tensors["weight"], generator)
+        generator = torch.Generator(tensors["input"].device).manual_seed(seed or 0)
+        for name in job.spec.op.operands[1:]:
+            tensors |= quantised(job.spec.weights, name, tensors[name], generator)
     return tensors
 
 

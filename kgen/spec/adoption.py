@@ -10,6 +10,14 @@ from kgen.spec.weights import WEIGHTS
 
 ADOPT_COMMAND = "kgen adopt"
 
+QUANTISED_BY_SWAP = [name for name, weights in WEIGHTS.items() if weights.has_layer]
+
+
+def for_weights(kind: str, weights: str) -> str:
+    stem = kind.removesuffix("_lora")
+    return f"{stem}_{weights}{kind.removeprefix(stem)}"
+
+
 # Each kind of site, by its name in _kgen_swap.py, and the module that serves it, if it needs one.
 SITES = {
     "loss": "linear_cross_entropy",
@@ -24,7 +32,8 @@ SITES = {
     **{f"gated_{name}": f"swiglu --activation {name}" for name in ACTIVATIONS},
     **{f"linear_{name}": f"linear --activation {name}" for name in ACTIVATIONS},
     "unaligned": "linear",
-    **{name: f"linear --weights {name}" for name in WEIGHTS},
+    **{name: f"linear --weights {name}" for name in QUANTISED_BY_SWAP},
+    **{f"stored_{name}": f"linear --weights {name}" for name in WEIGHTS},
     "lora": "linear --lora",
     **{f"lora_{name}": f"linear --weights {name} --lora" for name in WEIGHTS},
     "block": "qkv",
@@ -33,6 +42,13 @@ SITES = {
     **{f"mlp_{name}_lora": f"mlp --activation {name} --lora" for name in ACTIVATIONS},
     "rope": "qkv",
     "norm": "",
+}
+# A block's kinds for quantised weights, such as block_nf4 and mlp_silu_nf4_lora.
+SITES |= {
+    for_weights(kind, name): f"{command} --weights {name}"
+    for kind, command in SITES.items()
+    for name in WEIGHTS
+    if kind.startswith(("block", "mlp_"))
 }
 _COMMAND = re.compile(
     rf"{ADOPT_COMMAND} --dtype (?P<dtype>\w+) --sites (?P<sites>[\w,]+) --cases (?P<cases>\w+)"
@@ -58,7 +74,7 @@ class Adoption:
         if unknown := sites - SITES.keys():
             raise UsageError(f"--sites are among {', '.join(SITES)}; got {min(unknown)!r}.")
         if len(sites & WEIGHTS.keys()) > 1:
-            raise UsageError(f"--sites may hold only one of {', '.join(WEIGHTS)}.")
+            raise UsageError(f"--sites may hold only one of {', '.join(QUANTISED_BY_SWAP)}.")
         return cls(found["dtype"], tuple(site for site in SITES if site in sites), found["cases"])
 
     def after(self, earlier: "Adoption") -> "Adoption":

@@ -37,9 +37,9 @@ SPEC_PARAMETERS: list[click.Parameter] = [
     click.Option(
         ["--weights"],
         metavar="KIND",
-        help=f"For linear: a quantised weight with scales. One of {', '.join(WEIGHTS)}.",
+        help=f"For linear, mlp and qkv: quantised weights. One of {', '.join(WEIGHTS)}.",
     ),
-    click.Option(["--lora"], is_flag=True, help="For linear: add a low-rank adapter's term."),
+    click.Option(["--lora"], is_flag=True, help="Add the terms of low-rank adapters."),
     click.Option(["--backward/--no-backward"], default=True, help="Include autograd (default)."),
     click.Option(
         ["--batch-invariant"],
@@ -126,7 +126,7 @@ def make_spec(
     if chosen.gated and activation == "silu":  # The gate's own.
         activation = None
     spec = Spec(
-        chosen if weights is None else replace(chosen, family="quantised"),
+        chosen if weights is None or chosen.is_block else replace(chosen, family="quantised"),
         bias=_choose_bias(chosen, bias),
         dtype=_choose("--dtype", dtype, [*DTYPES, "any"], DTYPE_ALIASES),
         activation=activation,

@@ -23,6 +23,10 @@ def parameters(spec: Spec) -> list[Parameter]:
         found += [Parameter(*each[:3], each.axes and _shape(each.axes), True) for each in options]
         if op.name == "mlp":  # Without it, there is no gate.
             found[2] = found[2]._replace(annotation="Tensor | None")
+        if spec.weights:  # Of a block's op. Each operand but the input is a weight.
+            for i in range(1, len(op.tensors)):
+                found[i] = found[i]._replace(shape=spec.weights.packed(_shape(op.tensors[i].axes)))
+        found += _scale_parameters(spec)
         return found + _adapter_parameters(spec) + _input_parameters(spec)
     if spec.weights:
         found[1] = found[1]._replace(shape=spec.weights.shape)
@@ -34,6 +38,8 @@ def parameters(spec: Spec) -> list[Parameter]:
         found.append(Parameter(op.bias, "Tensor | None", "None", "(N,)"))
     elif op.bias and spec.bias:
         found.insert(0, Parameter(op.bias, "Tensor", shape=_form_shape(spec, spec.bias)))
+    if spec.weights and spec.weights.may_nest:
+        found.append(_nested(""))
     if spec.lora:
         found.append(Parameter("scaling", "float", "1.0", keyword_only=True))
         found.append(Parameter("lora_input", "Tensor | None", "None", "(..., K)", True))
@@ -79,7 +85,8 @@ def passed(found: list[Parameter]) -> list[str]:
 
 def required(spec: Spec) -> list[Parameter]:
     """What a first call passes."""
-    return [p for p in parameters(spec) if p.default is None or (p.shape and not p.keyword_only)]
+    found = [p for p in parameters(spec) if p.default is None or (p.shape and not p.keyword_only)]
+    return found + [p for p in _scale_parameters(spec) if p.name.endswith("scale")]
 
 
 def shapes(spec: Spec) -> dict[str, str]:
@@ -162,6 +169,19 @@ def _shape(axes: str) -> str:
 
 def _axis_names(axes: str) -> list[str]:
     return axes.split() if " " in axes else list(axes)
+
+
+def _nested(prefix: str) -> Parameter:
+    return Parameter(f"{prefix}nested", "Sequence[Tensor] | None", "None", keyword_only=True)
+
+
+def _scale_parameters(spec: Spec) -> list[Parameter]:
+    """Of a block's op."""
+    found = []
+    for prefix, _ in spec.op.layers if spec.weights else ():
+        found.append(Parameter(f"{prefix}scale", "Tensor | None", "None", keyword_only=True))
+        found += [_nested(prefix)] if spec.weights and spec.weights.may_nest else []
+    return found
 
 
 def _adapter_parameters(spec: Spec) -> list[Parameter]:

@@ -232,7 +232,7 @@ OPS = {
                 *_optional(post_norm_weight="H", post_norm_bias="H"),
                 *_NORM_OPTIONS,
             ),
-            flags=("--activation", "--lora"),
+            flags=("--activation", "--weights", "--lora"),
             layers=(("gate_", "IH"), ("up_", "IH"), ("down_", "HI")),
         ),
         Op(
@@ -252,7 +252,7 @@ OPS = {
                 *_NORM_OPTIONS,
                 Option("return_input", "bool", "False"),
             ),
-            flags=("--lora",),
+            flags=("--weights", "--lora"),
             layers=(("q_", "QH"), ("k_", "KV H"), ("v_", "KV H")),
         ),
         Op(

@@ -51,7 +51,7 @@ class Spec:
     @property
     def layer(self) -> str | None:
         """The name of the nn.Module, for the op that has one."""
-        if self.op.name != "linear" or self.lora:
+        if self.op.name != "linear" or self.lora or (self.weights and not self.weights.has_layer):
             return None
         name = "".join(word[:1].upper() + word[1:] for word in self.function.split("_"))
         return f"{name}Layer" if name == self.function else name
@@ -69,7 +69,7 @@ class Spec:
     @property
     def rope(self) -> "Spec":
         """And its third."""
-        return replace(self, op=ROPE, lora=False, custom_name=f"{self.function}_rope")
+        return replace(self, op=ROPE, lora=False, weights=None, custom_name=f"{self.function}_rope")
 
     @property
     def dtypes(self) -> tuple[str, ...]:

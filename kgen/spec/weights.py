@@ -10,6 +10,8 @@ class Weights(NamedTuple):
     scales: str  # The shapes that a scale may have.
     groups: tuple[int, ...] = ()  # How many values along K may share a scale.
     usual_group: int | None = None  # That of `quantize`. None is a scale for each row.
+    may_nest: bool = False  # Whether its scales may be quantised themselves.
+    has_layer: bool = True  # Without one, it is another library's to load and to quantise.
 
     @property
     def key(self) -> str:
@@ -17,12 +19,20 @@ class Weights(NamedTuple):
         return "weight" if self.per_item == 1 else "weight_packed"
 
     @property
+    def k_multiple(self) -> int:
+        """What must divide K. nf4 has no scale for a whole row."""
+        return self.groups[0] if self.may_nest else self.per_item
+
+    @property
     def bits(self) -> int:
-        return 8 if self.per_item == 1 else 32 // self.per_item
+        return 8 if self.per_item == 1 else 4
 
     @property
     def shape(self) -> str:
-        return "(N, K)" if self.per_item == 1 else f"(N, K / {self.per_item})"
+        return self.packed("(N, K)")
+
+    def packed(self, shape: str) -> str:
+        return shape if self.per_item == 1 else f"{shape[:-1]} / {self.per_item})"
 
 
 WEIGHTS = {
@@ -38,5 +48,6 @@ WEIGHTS = {
             (32, 64, 128),
             128,
         ),
+        Weights("nf4", "uint8", 2, "(N, K / 64)", (64,), 64, may_nest=True, has_layer=False),
     )
 }

@@ -48,7 +48,7 @@ def bench(graphs, fake_gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(model_cases, "FOLDER", tmp_path)
     monkeypatch.setitem(suites.NEEDS, "liger", "a_package_that_is_not_installed")
     monkeypatch.setattr(whole_models, "DEVICE", "cuda" if torch.cuda.device_count() else "cpu")
-    monkeypatch.setattr(whole_models, "adopt", lambda config: partial(adopt(config), min_rows=0))
+    monkeypatch.setattr(whole_models, "adopt", lambda *x: partial(adopt(*x), min_rows=0))
     monkeypatch.setitem(whole_models.GENERATION, "min_new_tokens", 2)
     monkeypatch.setitem(whole_models.GENERATION, "max_new_tokens", 2)
     monkeypatch.setattr(whole_models, "time_eagerly", lambda *_: (12, 10))

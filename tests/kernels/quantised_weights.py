@@ -4,14 +4,19 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, DTYPES, assert_within_bound, load, randn
 
-FORMATS = ["fp8", "int8", "int4"]
+from kgen.runtime.weights.nf4 import _NF4_TABLE
+
+FORMATS = ["fp8", "int8", "int4"]  # Those with a layer. nf4 has none.
 # What shares a scale: the tensor, a row, a block of 128 x 128, or a group of that many values.
 LAYOUTS = [
     *(("fp8", each) for each in ("tensor", "row", "block")),
     *(("int8", each) for each in ("tensor", "row", 128)),
     *(("int4", each) for each in ("row", 32, 64, 128)),
+    ("nf4", 64),
 ]
-FINEST = {"fp8": "block", "int8": 128, "int4": 128}
+FINEST = {"fp8": "block", "int8": 128, "int4": 128, "nf4": 64}
+# As bitsandbytes has it, which test_nf4.py checks.
+NF4 = torch.tensor(_NF4_TABLE.value)
 
 
 def module_of(kind, dtype=torch.bfloat16, flags=""):
@@ -20,7 +25,7 @@ def module_of(kind, dtype=torch.bfloat16, flags=""):
 
 
 def function_of(module):
-    return getattr(module, module.__all__[2])
+    return getattr(module, module.__all__[-2])
 
 
 def layer_of(module):
@@ -39,6 +44,9 @@ def quantised_weight(kind, layout, n, k, dtype=torch.bfloat16):
         weight = (torch.randn(n, k) * 3 ** (torch.rand(n, k) * 9 - 4)).clamp(-448, 448)
         weight = weight.to(torch.float8_e4m3fn)
         values = weight.double()
+    elif kind == "nf4":
+        weight = torch.randint(256, (n, k // 2), dtype=torch.uint8)
+        values = NF4[torch.stack([weight // 16, weight % 16], 2).flatten(1).long()].double()
     else:
         most = 128 if kind == "int8" else 8
         values = torch.randint(-most, most, (n, k))

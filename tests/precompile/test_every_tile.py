@@ -74,6 +74,12 @@ def quantised(module):
     function(new(256, S), *module.quantize(new(S, S)), *adapter)
 
 
+def nested_nf4(module):
+    weight, scale = module.quantize(new(S, S))
+    nested = new(256, dtype=FP32), new(S * S // 64 // 256, dtype=FP32), new(dtype=FP32)
+    module.linear_nf4(new(256, S), weight, scale.byte(), nested=nested)
+
+
 def lora(module):
     train(module.linear_lora(trained(S, S), new(S, S), trained(RANK, S), trained(S, RANK), new(S)))
 
@@ -164,6 +170,7 @@ CASES = {
     "fp8": Case("linear --weights fp8", quantised, slices=True),
     "int8": Case("linear --weights int8", quantised, slices=True),
     "int4": Case("linear --weights int4", quantised, slices=True),
+    "nf4": Case("linear --weights nf4", nested_nf4, slices=True),
     "lora": Case("linear --lora", lora, slices=True),
     "lora in fp32": Case("linear --lora --dtype fp32", lora_in_float32, may_spill=True),
     "int4 with lora": Case("linear --weights int4 --lora", quantised),

@@ -4,7 +4,16 @@ from typing import NamedTuple
 
 from kgen.codegen import endings
 from kgen.codegen.fused import FAST
-from kgen.codegen.product import Ending, Loop, Parameter, Product, change, loop_for, store
+from kgen.codegen.product import (
+    Ending,
+    Loop,
+    Parameter,
+    Product,
+    change,
+    loop_for,
+    loop_for_weight,
+    store,
+)
 from kgen.codegen.public import Public
 from kgen.spec.variant import Spec
 
@@ -14,6 +23,7 @@ _WEIGHTS = "first_weight", "second_weight", "third_weight", "second_start", "thi
 class Attention(NamedTuple):
     product: Product
     stack: Product
+    wide_loop: Loop  # The product's, for a weight that is not quantised.
     projection: Public  # The second public function,
     rope: Public  # and the third.
 
@@ -21,6 +31,7 @@ class Attention(NamedTuple):
 class Mlp(NamedTuple):
     product: Product
     stack: Product
+    wide_loop: Loop  # The product's, for a weight that is not quantised.
     gate: Product
     gate_gradient: Product
 
@@ -34,15 +45,16 @@ def _stack_loop(spec: Spec) -> Loop:
     return Loop("_multiply_stack", ("input", *_WEIGHTS), ("STACKED",), adapters)
 
 
-def _layers(spec: Spec) -> tuple[Product, Product]:
+def _layers(spec: Spec) -> tuple[Product, Product, Loop]:
     bias = Ending(
         [Parameter("bias", "read", "column")],
         on_block=[change("_plus", "bias", '"column"', if_given="bias")],
     )
     ending = bias + endings.residual() + endings.stored()
     summary = "Adds the bias and the residual, and stores the result strip by strip."
-    product = Product("product", loop_for(spec.dtypes), ending, summary)
-    return product, Product("stack", _stack_loop(spec), ending, summary, ends_as="product")
+    product = Product("product", loop_for_weight(spec), ending, summary)
+    stack = Product("stack", _stack_loop(spec), ending, summary, ends_as="product")
+    return product, stack, loop_for(spec.dtypes)
 
 
 def describe_mlp(spec: Spec) -> Mlp:

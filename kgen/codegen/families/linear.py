@@ -7,10 +7,11 @@ from kgen.codegen import endings
 from kgen.codegen.forward import Forward, Operand
 from kgen.codegen.fused import epilogue_ending
 from kgen.codegen.gradients import Gradients
-from kgen.codegen.product import Ending, Loop, Product, loop_for
+from kgen.codegen.product import Ending, Loop, Product, loop_for, loop_for_weight
 from kgen.spec.variant import Spec
 
 _SCALE = Operand("scale", "scale", "__", saved_for=("a",), is_trained=False, is_optional=True)
+_NESTED = "nested_map", "nested_absmax", "nested_offset"
 
 
 class Linear(NamedTuple):
@@ -27,7 +28,7 @@ def describe(spec: Spec) -> Linear:
         Operand("b", "weight", "NK", saved_for=("a",)),
     ]
     ending = endings.bias(spec)
-    return _linear(spec, operands, _weight_loop(spec), ending, result_axes="*N")
+    return _linear(spec, operands, loop_for_weight(spec), ending, result_axes="*N")
 
 
 def describe_quantised(spec: Spec) -> Linear:
@@ -35,9 +36,9 @@ def describe_quantised(spec: Spec) -> Linear:
     operands = [
         Operand("a", "input", "*_"),
         Operand("b", "weight", "__", saved_for=("a",), is_trained=False),
-        _SCALE,
+        *_scales(spec),
     ]
-    return _linear(spec, operands, _weight_loop(spec), endings.bias(spec), result_axes="*_")
+    return _linear(spec, operands, loop_for_weight(spec), endings.bias(spec), result_axes="*_")
 
 
 def describe_lora(spec: Spec) -> Linear:
@@ -47,14 +48,14 @@ def describe_lora(spec: Spec) -> Linear:
         Operand("b", "weight", "_", saved_for=("a",)),
     ]
     if spec.weights:
-        operands.append(_SCALE._replace(axes="_"))
+        operands += [each._replace(axes="_") for each in _scales(spec)]
     thin = functools.partial(Operand, axes="_", is_optional=True, is_checked=False)
     operands += [
         thin("low", "_low", saved_for=("up",)),
         thin("up", "lora_b", saved_for=()),
         thin("down", "_down", saved_for=(), is_planned=False),
     ]
-    loop = _weight_loop(spec)
+    loop = loop_for_weight(spec)
     if spec.dtype != "fp32":  # Only in half precision does the K loop add the adapter's term.
         adapter = "lora_left", "lora_right", "lora_narrow", "rank"
         loop = Loop("_multiply_with_adapter", loop.operands + adapter, loop.constants)
@@ -62,11 +63,9 @@ def describe_lora(spec: Spec) -> Linear:
     return _linear(spec, operands, loop, ending, result_axes="_")
 
 
-def _weight_loop(spec: Spec) -> Loop:
-    wide = loop_for(spec.dtypes)
-    if spec.weights and spec.dtype != "fp32":  # Only half precision is widened in registers.
-        return Loop("_multiply_by_weight", (*wide.operands, "scale"), ("SCALES",))
-    return wide
+def _scales(spec: Spec) -> list[Operand]:
+    nested = _NESTED if spec.weights and spec.weights.may_nest else ()
+    return [_SCALE, *(_SCALE._replace(name=x, public=f"_{x}", axes="_") for x in nested)]
 
 
 def _linear(
@@ -77,4 +76,6 @@ def _linear(
     summary = "Turns the sums at (m, n0) into the result, and stores it strip by strip."
     product = Product("product", loop, ending, summary, splits=not spec.batch_invariant)
     forward = Forward(spec, operands, ending, result_axes)
-    return Linear(product, forward, Gradients(forward), loop_for(spec.dtypes), _weight_loop(spec))
+    return Linear(
+        product, forward, Gradients(forward), loop_for(spec.dtypes), loop_for_weight(spec)
+    )

@@ -69,6 +69,7 @@ class _QkvOp(_BlockOp):
     """Its own tensors are the input, its norm's two, those of q and k, cos and sin."""
 
     name, own_tensors, groups, results, kept = "qkv", 7, (3,), 4, 2
+    prefixes = "q_", "k_", "v_"
 
     def __call__(
         self, is_direct: bool, input: Tensor, layers: tuple, norm: tuple,
@@ -203,7 +204,7 @@ class _ProjectionOp(_BlockOp):
     """Its own tensors are the input, the residual, and the two of the last norm."""
 
     name, own_tensors, groups, kept, residual = "projection", 4, (1,), 2, 1
-    before_layers = 1
+    before_layers, prefixes = 1, ("",)
 
     def __call__(
         self, is_direct: bool, input: Tensor, layer: tuple, post_norm: tuple,

@@ -14,6 +14,7 @@ from kgen.runtime.drivers.stages import _WIDEST_NORM
 from kgen.runtime.launch.plan import _Module
 from kgen.runtime.torch_ops.autocast import _cast_as_autocast
 from kgen.runtime.torch_ops.checks import _FLOATS, _expect, _expect_own_dtype, _number
+from kgen.runtime.torch_ops.gradients import _needs_gradient
 
 
 def _for_each_layer(label: str, value: Any, count: int) -> Sequence[float]:
@@ -30,6 +31,7 @@ def _as_the_op_takes(
     """The input, five tensors for each layer, and the layers' scalings.
 
     A layer is its weight and bias, and perhaps lora_a, lora_b, scaling and dropout.
+    With --weights, its weight is a tuple with its scales, which then follow the five.
     """
     is_cast = torch.is_autocast_enabled("cpu" if input.is_cpu else "cuda")
     tensors: list[Any] = []
@@ -37,18 +39,29 @@ def _as_the_op_takes(
     masks: list[tuple] = []  # Each after its lora_a and its rate.
     for weight, bias, *adapter in layers:
         lora_a, lora_b, scaling, dropout = adapter or (None, None, 1.0, 0.0)
+        weight, *scales = weight if type(weight) is tuple else (weight,)
+        if scales and scales[0] is not None and _needs_gradient(weight, *scales):
+            frozen = "a quantised weight and its scale get no gradient. Detach them"
+            raise RuntimeError(f"{function}: {frozen}")
         mask = None
         if dropout and lora_a is not None:
             mask = _dropout_mask(function, masks, input, lora_a, dropout)
             scaling /= 1 - dropout
         if is_cast and weight is not None:
             weight = _cast_as_autocast(weight)
-        tensors += weight, bias, lora_a, lora_b, mask
+        tensors += [weight, bias, lora_a, lora_b, mask, *scales]
         scalings.append(scaling)
     # A norm reads float32 too, in which autocast leaves a model's residual.
     if is_cast and not is_normed:
         input = _cast_as_autocast(input)
     return input, tensors, scalings
+
+
+def _dtype_of_products(input: Tensor) -> torch.dtype:
+    """Quantised weights cannot say it, and a norm's input may be float32."""
+    device = "cpu" if input.is_cpu else "cuda"
+    is_cast = torch.is_autocast_enabled(device) and input.dtype in _FLOATS
+    return torch.get_autocast_dtype(device) if is_cast else input.dtype
 
 
 def _dropout_mask(
@@ -105,7 +118,7 @@ class _Checks:
 
     def layer(self, prefix: str, layer: _Linear, shape: tuple) -> None:
         """The layer's arguments are named `prefix` and then weight, bias and so on."""
-        weight, bias, lora_a, lora_b, _ = layer
+        weight, bias, lora_a, lora_b, *_ = layer
         if weight is None and not (bias is lora_a is lora_b is None):
             given = f"{prefix}bias and an adapter need"
             raise RuntimeError(f"{self.function}: {given} a {prefix}weight")

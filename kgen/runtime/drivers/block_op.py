@@ -1,7 +1,7 @@
 """What the ops of a block have in common
 
-Such an op takes some tensors of its own, and then five for each layer. Most of them
-may be None.
+Such an op takes some tensors of its own, and then five for each layer, with those
+of its scales if it may be quantised. Most of them may be None.
 """
 
 import functools
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kgen.runtime.drivers.block_checks import _dtype_of_products
 from kgen.runtime.drivers.linears import (
     _SCALING_NAMES,
     _each_layers_gradients,
@@ -29,12 +30,12 @@ from kgen.runtime.torch_ops.gradients import _may_train, _refuse_training
 from kgen.runtime.torch_ops.op import _Op
 
 _NormOptions = tuple[float, float, bool]  # eps, offset and centered.
-_LAYER = len(_Linear._fields)  # The tensors of a layer.
+_LAYER = 5  # The tensors of a layer, without its scales.
 
 # In a call of an op these follow the tensors.
 _BLOCK_OPTIONS_SCHEMA = (
     "float[] scalings, float eps, float offset, bool centered, bool keep, "
-    "bool adds_input, int head_dim, bool interleaved, bool is_read"
+    "bool adds_input, int head_dim, bool interleaved, bool is_read, ScalarType? dtype"
 )
 
 
@@ -45,6 +46,7 @@ class _BlockOptions(NamedTuple):
     head_dim: int  # This and the next are for qkv.
     interleaved: bool
     is_read: bool  # Whether anything will read the result.
+    dtype: Any  # That of the products, if the weights may be quantised.
     pair: tuple[bool, bool] = (False, True)  # As _pair_in_memory says.
 
     def norm(self, weight: Any, bias: Any) -> _Norm | None:
@@ -55,10 +57,6 @@ def _settings(options: Sequence) -> tuple:
     """Those of a call's options that a plan depends on, as _BlockOptions names them."""
     _scalings, _eps, _offset, *settings = options
     return tuple(settings)
-
-
-def _layers_among(values: Sequence[Any]) -> list[_Linear]:
-    return [_Linear(*values[i : i + _LAYER]) for i in range(0, len(values), _LAYER)]
 
 
 def _normed_input(
@@ -136,13 +134,15 @@ class _BlockOp:
     own_tensors: int  # The first is the input.
     before_layers: int = 3  # So many of them come before the first layer.
     groups: tuple[int, ...]  # How many layers read the input, and each later one.
+    prefixes: tuple[str, ...]  # How the names of each layer's arguments start.
     results: int = 1
     kept: int  # Further results, which only backward reads.
     residual: int | None = None  # Its place among the tensors.
 
     def __init__(self, own: _BlockKernels, function: str) -> None:
         self.own, self.function, module = own, function, own.module
-        self.count = self.own_tensors + sum(self.groups) * _LAYER
+        self.layer_size = _LAYER + (own.weights.scale_tensors if own.weights else 0)
+        self.count = self.own_tensors + sum(self.groups) * self.layer_size
         self.saved = self.results + self.count + self.kept  # What backward takes.
         found = self.own_tensors + 4 * len(self.groups)  # And what it gives.
 
@@ -187,7 +187,8 @@ class _BlockOp:
         norm_options: _NormOptions, keep: bool, *, adds_input: bool = False,
         head_dim: int = 0, interleaved: bool = False, is_read: bool = True,
     ) -> tuple:  # fmt: skip
-        switches = keep, adds_input, head_dim, interleaved, is_read
+        dtype = _dtype_of_products(tensors[0]) if self.own.weights else None
+        switches = keep, adds_input, head_dim, interleaved, is_read, dtype
         if not is_direct:
             return self.op(tensors, scalings, *norm_options, *switches)
         run = self.op.apply if keep else self.run
@@ -198,8 +199,26 @@ class _BlockOp:
         first = self.groups[0]
         return [values[:first], values[first:]][: len(self.groups)]
 
+    def layer_starts(self) -> range:
+        """Each layer's place among the tensors."""
+        return range(self.own_tensors, self.count, self.layer_size)
+
+    def layers_among(self, tensors: Sequence[Any]) -> list[_Linear]:
+        return [_Linear(*tensors[i : i + _LAYER]) for i in self.layer_starts()]
+
+    def as_if_wide(self, tensors: Sequence[Any], dtype: Any) -> list[_Linear]:
+        """The layers, with stand-ins for their quantised weights."""
+        layers = self.layers_among(tensors)
+        for i, start in enumerate(self.layer_starts() if self.own.weights else ()):
+            scales = tensors[start + _LAYER : start + self.layer_size]
+            label = f"{self.function}: {self.prefixes[i]}"
+            layers[i] = self.own.linears.layer(
+                self.own, label, layers[i], scales, dtype
+            )
+        return layers
+
     def layer_needs(self, needs: Sequence[bool]) -> list:
-        return self.grouped(_layers_among(needs[self.own_tensors :]))
+        return self.grouped(self.layers_among(needs))
 
     def in_stages(
         self, stages: _Stages, tensors: Sequence, settings: Sequence, needs: Any
@@ -208,12 +227,12 @@ class _BlockOp:
         options, own = _BlockOptions(*settings), self.own_tensors
         grads = tensors[: 0 if needs is None else self.results]
         tensors = tensors[len(grads) :]
-        layers = _layers_among(tensors[own : self.count])
+        layers = self.as_if_wide(tensors, options.dtype)
         if needs is None:
             self.check(tensors[:own], layers, options)
-        groups = self.grouped(layers)
+        groups, kind = self.grouped(layers), self.own.linears or _Linears
         linears = [
-            _Linears(stages, [x for x in group if x.weight is not None], names)
+            kind(stages, [x for x in group if x.weight is not None], names)
             for group, names in zip(groups, self.grouped(_SCALING_NAMES), strict=True)
         ]
         if needs is None:
@@ -278,15 +297,15 @@ class _BlockOp:
             found[self.residual] = grad
         joined, scalings = joined[start:], options[0]
         for layers in self.groups:
-            part = slice(start, start + layers * _LAYER)
+            part = slice(start, start + layers * self.layer_size)
             found += _each_layers_gradients(
-                tensors[part], needs[part], scalings, joined[:4]
+                tensors[part], needs[part], scalings, joined[:4], self.layer_size
             )
             start, joined, scalings = part.stop, joined[4:], scalings[layers:]
         return found
 
     def flops(self, *arguments: Any) -> int:
-        layers = _layers_among(arguments[self.own_tensors : self.count])
+        layers = self.as_if_wide(arguments, torch.float32)
         matrices = [
             x for each in layers for x in (each.weight, each.lora_a, each.lora_b)
         ]
@@ -296,7 +315,7 @@ class _BlockOp:
     def backward_flops(self, *arguments: Any) -> int:
         """As torch counts them: the gradients of each layer's input and matrices."""
         tensors, needs = arguments[self.results :][: self.count], arguments[-1]
-        layers = self.grouped(_layers_among(tensors[self.own_tensors :]))
+        layers = self.grouped(self.as_if_wide(tensors, torch.float32))
         values, flows = 0, any(needs[: self.before_layers])
         for group, wanted in zip(layers, self.layer_needs(needs), strict=True):
             for layer, need in zip(group, wanted, strict=True):

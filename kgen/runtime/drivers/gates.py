@@ -49,7 +49,9 @@ def _describe_gate(
 
 def _activated(linears: _Linears, x: Tensor, keep: bool, pair: tuple) -> tuple:
     """activation(gate(x)) * up(x), and for backward gate(x), up(x) and `low`."""
-    stages, weights, (is_flipped, is_near) = linears.stages, linears.weights, pair
+    stages, weights = linears.stages, linears.wide_weights()
+    # Weights that were just widened lie one after the other.
+    is_flipped, is_near = pair if weights is linears.weights else (False, True)
     out = stages.empty(x, x.shape[0], weights[0].shape[0])
     gate, up = stages.like(out, keep), stages.like(out, keep and len(weights) == 2)
     is_alike = weights[0].stride() == weights[-1].stride() and weights[0].stride(1) == 1
@@ -96,7 +98,7 @@ def _through_the_gate(
     """The gradient of the first layers' results. `middle` gets the activation again."""
     stages, both = down.stages, linears.new_results(gate.shape[0])
     low, thin, residual = down.further_terms()
-    operands = stages.stack_operands(down.grad, down.linears.weights, low, thin)
+    operands = stages.stack_operands(down.grad, down.linears.wide_weights(), low, thin)
     read = {"residual": residual, "gate": gate, "up": up}
     out = both[:, linears.part(0)]
     d_up = None if up is None else both[:, linears.part(1)]

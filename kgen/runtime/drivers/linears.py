@@ -27,6 +27,7 @@ class _Linear(NamedTuple):
     lora_a: Any
     lora_b: Any
     mask: Any  # Which values of the input dropout leaves to the adapter.
+    stored: Any = None  # A quantised weight and its scales. `weight` is then a shape.
 
 
 _SCALING_NAMES = "scaling 0", "scaling 1", "scaling 2"  # Among a call's values.
@@ -53,6 +54,10 @@ class _Linears:
         *self.starts, self.width = _starts(self.weights)
         self.ranks = [0 if x.lora_a is None else x.lora_a.shape[0] for x in layers]
         self.has_dropout = any(layer.mask is not None for layer in layers)
+
+    def wide_weights(self) -> list[Tensor]:
+        """As the next product reads them."""
+        return self.weights
 
     def adapters(self) -> Iterator[tuple[int, _Linear, slice]]:
         """Each adapted layer's number, and its place among the joined ranks."""
@@ -129,7 +134,8 @@ class _Linears:
         """Fills `out`, and returns the thin products, which backward needs."""
         downs, ups = self.joined_adapters()
         low = self.lows(x, downs)
-        self.stages.stack("n", x, self.weights, low, ups, out, self.bias(), residual)
+        weights = self.wide_weights()
+        self.stages.stack("n", x, weights, low, ups, out, self.bias(), residual)
         return low
 
 
@@ -157,7 +163,7 @@ class _LinearGradients:
 
     def of_input(self, out: Tensor, residual: Any = None) -> Tensor:
         low, thin, residual = self.further_terms(residual)
-        weights, rows = self.linears.weights, self.stages.rows(out)
+        weights, rows = self.linears.wide_weights(), self.stages.rows(out)
         self.stages.stack("k", self.grad, weights, low, thin, rows, None, residual)
         return out
 
@@ -198,6 +204,7 @@ def _each_layers_gradients(
     needs: Sequence[bool],
     scalings: Sequence[float],
     joined: Sequence,
+    layer_size: int,
 ) -> list[Any]:
     """Cuts up a group's gradients, in the order of its layers' tensors.
 
@@ -206,7 +213,7 @@ def _each_layers_gradients(
     d_weights, d_biases, d_downs, d_ups = joined
     found: list[Any] = [None] * len(tensors)
     start = first_rank = 0
-    for i, scaling in zip(range(0, len(tensors), 5), scalings, strict=False):
+    for i, scaling in zip(range(0, len(tensors), layer_size), scalings, strict=False):
         weight, lora_a = tensors[i], tensors[i + 2]
         if weight is None:
             continue

@@ -7,13 +7,11 @@ from torch import Tensor
 
 from kgen.runtime.drivers.block_checks import _as_the_op_takes, _Checks
 from kgen.runtime.drivers.block_op import (
-    _LAYER,
     _before_last_norm,
     _BlockOp,
     _BlockOptions,
     _first_layers_gradients,
     _last_layer,
-    _layers_among,
     _new_result,
     _normed_input,
     _NormOptions,
@@ -27,6 +25,7 @@ class _MlpOp(_BlockOp):
     """Its own tensors are the input, two for each of the norms, and the residual."""
 
     name, own_tensors, groups, kept, residual = "mlp", 6, (2, 1), 5, 5
+    prefixes = "gate_", "up_", "down_"
 
     def __call__(
         self, is_direct: bool, input: Tensor, layers: tuple, norm: tuple,
@@ -64,16 +63,19 @@ class _MlpOp(_BlockOp):
         checks.norm("post_norm", tensors[3], tensors[4], outputs)
 
     def run(self, *arguments: Any) -> tuple:
-        gate, up = arguments[self.own_tensors], arguments[self.own_tensors + _LAYER]
+        gate, up, _ = arguments[self.own_tensors : self.count : self.layer_size]
         return super().run(*arguments, _pair_in_memory(gate, up))
 
     def count_saved(self, tensors: Sequence) -> int:
         """Backward gets these tensors but the residual, each product and each `low`."""
-        gate, up, down = _layers_among(tensors[self.own_tensors :])
+        gate, up, down = self.layers_among(tensors)
         first_low = up.lora_a if gate.lora_a is None else gate.lora_a
         kept = gate.weight, up.weight, first_low, down.lora_a
         given = *tensors[: self.residual], *tensors[self.own_tensors :]
         return sum(x is not None for x in (*given, *kept))
+
+    def activated(self, first: Any, x: Tensor, options: _BlockOptions) -> tuple:
+        return _activated(first, x, options.keep, options.pair)
 
     def forward(
         self, tensors: Sequence, linears: list, options: _BlockOptions
@@ -81,7 +83,7 @@ class _MlpOp(_BlockOp):
         (first, down), input = linears, tensors[0]
         norm, post_norm = options.norm(*tensors[1:3]), options.norm(*tensors[3:5])
         normed = _normed_input(first.stages, input, norm, first.weights[0])
-        middle, gate, up, low = _activated(first, normed, options.keep, options.pair)
+        middle, gate, up, low = self.activated(first, normed, options)
         residual, lead = (
             input if options.adds_input else tensors[self.residual],
             input.shape[:-1],

@@ -40,6 +40,10 @@ class _BlockKernels(NamedTuple):
     gate_gradient: Any = None
     join_adapters: Any = None
     float32: Callable | None = None
+    # With --weights: their kind, the class for such layers, and an MLP's kernel.
+    weights: Any = None
+    linears: Any = None
+    activation: Any = None
 
 
 class _Norm(NamedTuple):
@@ -81,6 +85,7 @@ class _Stages:
         tokens: int = 0,
     ) -> None:  # fmt: skip
         self.own, self.recipe, self.tf32 = own, recipe, tf32
+        self.room: Any = None  # Where quantised weights are widened.
         self.cheapest = _cheapest_usual if _may_keep_changing(tokens) else _cheapest
 
     def empty(
@@ -178,11 +183,16 @@ class _Stages:
             out = self.empty(a, a.shape[0], b.shape[1])
         plan = self.plan_with(a=a, b=b, bias=bias, residual=residual, out=out)
         if plan and out.numel():
-            product = _describe(a, b, _layer_ending(plan, out, bias, residual))
-            if self.own.float32:
-                self.own.float32(product, self.tf32)
+            product = self.describe(a, b, _layer_ending(plan, out, bias, residual))
             self.launch_product(product, self.own.product)
         return out
+
+    def describe(self, a: Tensor, b: Tensor, ending: _Ending) -> _Product:
+        product = _describe(a, b, ending)
+        product.arguments |= {"scale": None, "SCALES": None}  # b is not quantised.
+        if self.own.float32:
+            self.own.float32(product, self.tf32)
+        return product
 
     def stack_operands(
         self, input: Tensor, weights: Sequence[Tensor], low: Any, thin: Any

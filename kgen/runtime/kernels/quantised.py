@@ -9,11 +9,18 @@ from kgen.runtime.kernels.matrices import _load, _store
 @triton.jit
 def _load_scales(scale, n, group, ROWS, GROUPS, SCALES):
     """The scales of some rows and groups of the weight, with zeros past its edges."""
-    base, height, width, row_stride, col_stride = scale
+    base, height, width, row_stride, col_stride = scale[:5]
     rows = (n + tl.arange(0, ROWS)[:, None]) // SCALES.height
     cols = group + tl.arange(0, GROUPS)[None, :]
-    pointers = base + rows.to(tl.int64) * row_stride + cols.to(tl.int64) * col_stride
-    return tl.load(pointers, (rows < height) & (cols < width), 0)
+    inside = (rows < height) & (cols < width)
+    rows, cols = rows.to(tl.int64), cols.to(tl.int64)
+    scales = tl.load(base + rows * row_stride + cols * col_stride, inside, 0)
+    if len(scale) > 5:  # They are indices into a table, and each 256 have a factor.
+        table, factors, offset = scale[5:]
+        factor = tl.load(factors + (rows * width + cols >> 8), inside, 0)
+        scales = tl.load(table + scales.to(tl.int32)) * factor
+        scales = tl.where(inside, scales + tl.load(offset).to(tl.float32), 0)
+    return scales
 
 
 @triton.jit

@@ -49,7 +49,7 @@ def _recorded(launch: _Launch, values: dict, stream: int) -> tuple[Callable, tup
     for i, bind, sizes in binders:
         args[i] = x = bind(values, sizes)
         if type(x) is tuple:
-            args[i] = x[0].data_ptr(), *x[1:]
+            args[i] = tuple(y.data_ptr() if isinstance(y, Tensor) else y for y in x)
     handles = stream, compiled.function, compiled.packed_metadata, None, None, None
     return _call_in_c(compiled.run, (launch.programs, 1, 1, *handles, *args))
 

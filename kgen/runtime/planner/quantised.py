@@ -112,7 +112,7 @@ class _NibblesProblem(_QuantisedProblem):
     """For int4."""
 
     weight_bytes = 0.5
-    tiles = (
+    tiles: tuple[_Tile, ...] = (
         #       m    n    k  warps stages per_sm tma    persistent transposed
         _Tile( 16,  64, 256, 4,    3,     5,     True,  False,     True),
         _Tile( 16, 128, 128, 4,    4,     3,     True,  False,     True),
@@ -127,3 +127,14 @@ class _NibblesProblem(_QuantisedProblem):
         widen_ns=0.00507, input_ns=0.0108, multiply_ns=0.000303, scaled_ns=0.00031,
         wait_ns=257, pointer_pace=1.17, fill_ns=2870, bytes_per_ns=2740, sum_ns=685,
     )  # fmt: skip
+
+
+class _TableProblem(_NibblesProblem):
+    """For nf4. It is not fitted: looking a value up takes 2.5 times int4's work."""
+
+    tiles = tuple(
+        tile._replace(per_sm=1) if tile.m == 64 else tile  # It needs more registers.
+        for tile in _NibblesProblem.tiles
+        if tile.m <= 128
+    )
+    costs = _NibblesProblem.costs._replace(widen_ns=0.013)

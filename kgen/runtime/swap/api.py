@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import statistics
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -11,13 +12,21 @@ import torch
 from torch import nn
 
 from kgen.runtime.swap.calls import _Swap
+from kgen.runtime.swap.compressed import _compressed_modules, _hold_back_widening
 from kgen.runtime.swap.install import _install, _installed, _owner_of
-from kgen.runtime.swap.layers import _outside_adapters, _Unfit
+from kgen.runtime.swap.layers import (
+    _fake_quantises,
+    _is_model,
+    _outside_adapters,
+    _Unfit,
+)
 from kgen.runtime.swap.quantising import (
+    _READ_BY_ITS_PARENT,
     _accept_quantised_state,
     _find_quantisable,
     _quantise,
     _Quantising,
+    _reason_of_parents,
 )
 from kgen.runtime.swap.report import _Report
 from kgen.runtime.swap.saving import _save_as_compressed
@@ -30,16 +39,22 @@ from kgen.runtime.swap.sites.norm import _SpelledOutNorm
 from kgen.runtime.swap.sites.quantised import _Quantised
 from kgen.runtime.swap.sites.rope import _Rope
 from kgen.runtime.swap.sites.site import _Owner, _Site
+from kgen.runtime.swap.sites.stored import _Stored, _stored_site
 from kgen.runtime.swap.sites.unaligned import _Unaligned
 from kgen.runtime.swap.sites.whole_mlp import _WholeMlp
 from kgen.runtime.swap.trainers import _fuse_label_smoothing, _is_trainer, _models_of
 from kgen.runtime.swap.trl_head import _TrlHead, _trls_forward
 
+# These come first, since the others' sites may hold theirs.
+_KINDS_OF_LAYER = _Quantised, _Stored
 # The first of these that knows a module has it.
 _KINDS_OF_SITE = (
-    _Block, _Quantised, _Lora, _Unaligned, _Experts, _WholeMlp, _Mlp, _Rope,
-    _SpelledOutNorm, _Loss,
+    _Block, _Lora, _Unaligned, _Experts, _WholeMlp, _Mlp, _Rope, _SpelledOutNorm, _Loss,
 )  # fmt: skip
+_ACTIVATIONS_STAY_WIDE = (
+    "Activations stay wide, though the checkpoint would round them."
+)
+_SERVED_METHODS = "bitsandbytes", "compressed-tensors", "fp8"
 
 
 class _Found(NamedTuple):
@@ -59,6 +74,8 @@ def _site_of(module: Any, kind: type[_Site], itemsize: int) -> _Site | None:
         problem = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise _Unfit(f"it could not be examined ({problem})") from error
     has_own_forward = "forward" in vars(module) and not _trls_forward(module)[0]
+    if kind is _Stored and _fake_quantises(module):
+        has_own_forward = False
     if site and has_own_forward and not _installed(module):
         raise _Unfit("it has a forward of its own")
     if site and "parametrizations" in module._modules:
@@ -66,11 +83,16 @@ def _site_of(module: Any, kind: type[_Site], itemsize: int) -> _Site | None:
     return site
 
 
-def _find(model: nn.Module, itemsize: int, kernels: Collection[str]) -> list[_Found]:
+def _find(
+    model: nn.Module, itemsize: int, kernels: Collection[str],
+    among: Sequence[type[_Site]] = _KINDS_OF_SITE,
+) -> list[_Found]:  # fmt: skip
     """Each module that may be a site, with the losses last. Changes nothing."""
-    kinds = [kind for kind in _KINDS_OF_SITE if kind.is_served(kernels)]
+    kinds = [kind for kind in among if kind.is_served(kernels)]
     found = []
     for name, module in _outside_adapters(model):
+        if among is _KINDS_OF_SITE and _stored_site(module):
+            continue
         for kind in kinds:
             try:
                 site, reason = _site_of(module, kind, itemsize), None
@@ -206,6 +228,55 @@ def _quantise_model(
     _save_as_compressed(model)
 
 
+def _why_all_are_widened(
+    model: nn.Module, layers: list[_Found], kernels: Collection[str]
+) -> str | None:
+    """compressed-tensors widens all of a model's layers, or none."""
+    served = {x.name for x in layers if x.site and x.site.kind in kernels}
+    for name, _ in _compressed_modules(model):
+        if name not in served:
+            return f"compressed-tensors will widen it, since {name} is not served"
+        if _reason_of_parents(model, name) == _READ_BY_ITS_PARENT:
+            return (
+                f"compressed-tensors will widen it, since the model reads {name}.weight"
+            )
+    return None
+
+
+def _take_layers(
+    report: _Report, model: nn.Module, layers: list[_Found], settings: _Settings
+) -> None:
+    """Those that are quantised."""
+    kernels = report._swap.kernels
+    widening = _why_all_are_widened(model, layers, kernels)
+    for found in layers:
+        site = found.site
+        if isinstance(site, _Stored) and site.kind in kernels:
+            if widening and not site.format.runs_by_itself:
+                found = found._replace(site=None, reason=widening)
+            elif site.quantises_activations:
+                report._swap.notes.add(_ACTIVATIONS_STAY_WIDE)
+        _take(report, found, settings)
+    if not widening:
+        _hold_back_widening(model)
+    for module in filter(_is_model, model.modules()):
+        method = getattr(module, "quantization_method", None)
+        if (method := getattr(method, "value", method)) not in (None, *_SERVED_METHODS):
+            report._swap.notes.add(
+                f"Layers that {method} has quantised are not served."
+            )
+
+
+def _with_wide_kinds(kernels: dict[str, Any]) -> dict[str, Any]:
+    """A block's ops for quantised weights take wide ones too."""
+    wide = {
+        re.sub("_(fp8|int8|int4|nf4)", "", kind): kernel
+        for kind, kernel in kernels.items()
+        if kind.startswith(("block", "projection", "mlp_"))
+    }
+    return wide | kernels
+
+
 def _swap_model(
     model: Any, kernels: dict[str, Any], dtypes: Sequence[torch.dtype],
     where: Callable | None, min_rows: int | None, loss: bool | str,
@@ -215,6 +286,7 @@ def _swap_model(
     trainer = model if _is_trainer(model) else None
     model = _models_of(trainer) if trainer else model
     _check_arguments(model, where, min_rows, loss)
+    kernels = _with_wide_kinds(kernels)
     report = _Report(_Swap(kernels, dtypes), _has_where=where is not None)
     settings = _Settings(min_rows, loss, _width(model))
     itemsize = min(dtype.itemsize for dtype in dtypes)
@@ -223,14 +295,18 @@ def _swap_model(
     def is_picked(name: str) -> bool:
         return where is None or where(name, model.get_submodule(name))
 
-    def picked_sites() -> list[_Found]:
-        sites = _find(model, itemsize, kernels)
+    def picked(kinds: Sequence[type[_Site]]) -> list[_Found]:
+        sites = _find(model, itemsize, kernels, kinds)
         return [found for found in sites if is_picked(found.name)]
 
-    sites = picked_sites()  # So that an error in `where` leaves every layer wide.
+    sites = picked(_KINDS_OF_SITE)  # So that an error in `where` changes nothing.
+    layers = picked(_KINDS_OF_LAYER)
     if quantising:
         _quantise_model(report, model, quantising, is_picked)
-        sites = picked_sites()
+        layers = picked(_KINDS_OF_LAYER)
+    _take_layers(report, model, layers, settings)
+    if layers:
+        sites = picked(_KINDS_OF_SITE)
     for found in sites:
         _take(report, found, settings)
     for found in sites:

@@ -61,6 +61,7 @@ class _Swap:
         self.chains: dict[tuple, bool] = {}  # and of backbones.
         self.rows: Counter[str] = Counter()  # Of batches with a mask: all, left out.
         self.pads_kept: Counter[str] = Counter()  # The other such batches, by reason.
+        self.notes: set[str] = set()  # For the report.
         self.counts: dict[tuple[str, str | None], int] = {}  # By kind and reason.
         self.count = _counter(self.counts)
 

@@ -75,10 +75,18 @@ def _replicate_for_data_parallel(self: Any) -> Any:
     return replica
 
 
+def _replaced_forward(layer: Any) -> Callable | None:
+    """The function of the instance's own forward, as it is without any swap."""
+    if _has_our_forward(layer):
+        return layer.forward.replaced
+    return getattr(layer.__dict__.get("forward"), "__func__", None)
+
+
 def _install(module: Any, owner: _Owner) -> None:
     base, classes = _unswapped_class(module), owner.swap.classes
     if _is_linear(module):
         forward = _swapped_forward(base, owner, is_on_instance=True)
+        vars(forward)["replaced"] = _replaced_forward(module)
         # A bound method is pickled by its name, so a pickle loads without kgen.
         module.forward = MethodType(forward, module)
         replicate = MethodType(_replicate_for_data_parallel, module)
@@ -92,9 +100,12 @@ def _install(module: Any, owner: _Owner) -> None:
         swap.modules.add(module)
 
 
-def _restore_forward(layer: nn.Module) -> None:
+def _restore_forward(layer: Any) -> None:
     if _has_our_forward(layer):
+        replaced = _replaced_forward(layer)
         del layer.forward, layer._replicate_for_data_parallel
+        if replaced:
+            layer.forward = MethodType(replaced, layer)
 
 
 def _restore(module: nn.Module) -> None:

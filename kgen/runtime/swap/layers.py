@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from kgen.runtime.swap.calls import _untraced
 
 _PEFT_LAYERS = "peft.tuners.lora.layer"
+_PEFT_4BIT_LAYERS = "peft.tuners.lora.bnb"
 _EVERY_MODULE: Any = nn.modules.module  # It holds the hooks that are on every module.
 
 
@@ -74,6 +75,12 @@ def _own_forward(module: Any) -> Callable:
     """The forward that the module's class would have without any swap."""
     forward = module.__class__.forward
     return forward.stands_for.forward if _is_swapped(forward) else forward
+
+
+def _fake_quantises(module: Any) -> bool:
+    """Whether its forward is compressed-tensors', which rounds what it multiplies."""
+    function = getattr(module.__dict__.get("forward"), "__func__", None)
+    return _is_from(function, "compressed_tensors")
 
 
 def _is_usual_forward(module: Any, forward: Any) -> bool:

@@ -25,6 +25,8 @@ from kgen.runtime.swap.layers import (
 )
 from kgen.runtime.swap.quantised_layer import _make_quantised, _quantised_layer
 
+_READ_BY_ITS_PARENT = "its parent reads its weight"
+
 
 class _Quantising(NamedTuple):
     """What swap.py and its caller ask for."""
@@ -99,7 +101,7 @@ def _reason_of_parents(model: nn.Module, name: str) -> str | None:
     # Such a parent would be right all the same, but would widen the weight each time.
     reads = [_weights_read(parent.__class__) for parent in parents]
     if reads and (None in reads[-1] or any(path[-1] in owners for owners in reads)):
-        return "its parent reads its weight"
+        return _READ_BY_ITS_PARENT
     return None
 
 

@@ -97,6 +97,7 @@ class _Report:
             lines.append(f"  and {parts} parts of the blocks, for what a block leaves")
         if self._has_quantised:
             lines.append("Quantising cannot be undone.")
+        lines += sorted(self._swap.notes)
         if self.skipped:
             lines.append(f"Skipped {len(self.skipped)}")
         for reason, names in _grouped(self.skipped).items():

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from kgen.runtime.swap.calls import _ADAPTED
 from kgen.runtime.swap.layers import _has_weight, _is_linear, _is_lora, _sizes, _Unfit
 from kgen.runtime.swap.reads import _op_name, _Probe, _Reads, _Record
+from kgen.runtime.swap.sites.stored import _stored_site
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -131,9 +132,11 @@ def _fusion(
             if not takes_adapters:
                 raise _Unfit(_ADAPTED)
             child = child.base_layer
-        if not _is_linear(child):
+        # Only the op of a whole MLP takes adapters and quantised weights.
+        is_stored = takes_adapters and _stored_site(child) is not None
+        if not (is_stored or _is_linear(child)):
             raise _Unfit("its activation follows no plain linear layer")
-        if not _has_weight(child):
+        if not (is_stored or _has_weight(child)):
             raise _Unfit(f"its {name} has no plain weight")
         sizes.add(_sizes(child))
     if len(sizes) > 1:

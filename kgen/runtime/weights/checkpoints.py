@@ -71,7 +71,7 @@ def _read_scale(weights: _Weights, layer: Any, found: dict[str, Tensor]) -> None
         raise RuntimeError(f"weight_scale must be of floats, got {scale.dtype}")
     found["weight_scale"] = scale = torch.atleast_1d(scale)
     sizes = layer.out_features, layer.in_features
-    _scale_block(weights, type(layer).__name__, scale.shape, *sizes)
+    _scale_block(weights, f"{type(layer).__name__}: ", scale.shape, *sizes)
 
 
 def _own_state(

@@ -60,7 +60,7 @@ def _fp8_scale_block(shape: Sequence[int], n: int, k: int) -> tuple[int, int] | 
 
 _FP8 = _Weights(
     name="fp8",
-    dtype=torch.float8_e4m3fn,
+    dtypes=(torch.float8_e4m3fn,),
     per_item=1,
     scale_shapes="(1,), (N, 1) or (ceil(N / 128), ceil(K / 128))",
     scale_block=_fp8_scale_block,
@@ -71,6 +71,7 @@ _FP8 = _Weights(
     gain=1,
     widen_kernel=_widen_fp8_kernel,
     problem=_BytesProblem,
+    read_as=torch.uint8,  # Triton refuses fp8 on a GPU that cannot convert it.
 )
 
 

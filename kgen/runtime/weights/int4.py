@@ -88,7 +88,7 @@ def _unpack_int4(weight: Tensor) -> Tensor:
 
 _INT4 = _Weights(
     name="int4",
-    dtype=torch.int32,
+    dtypes=(torch.int32,),
     per_item=8,
     scale_shapes="(N, 1), or (N, K / group) for a group of 32, 64 or 128",
     scale_block=_int4_scale_block,

@@ -1,4 +1,7 @@
-"""int8 weights"""
+"""int8 weights
+
+As uint8, each value is stored plus 128.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +26,8 @@ from kgen.runtime.weights.kind import _Weights
 
 @triton.jit
 def _values_int8(weight, dtype, SCALES):
-    return _from_bits(weight.to(tl.uint8) ^ 128, dtype, 128)
+    bits = weight if weight.dtype == tl.uint8 else weight.to(tl.uint8) ^ 128
+    return _from_bits(bits, dtype, 128)
 
 
 @triton.jit
@@ -36,7 +40,8 @@ def _widen_int8_kernel(
     b, scale, wide, M, N, BM: tl.constexpr, BN: tl.constexpr, SCALES: tl.constexpr
 ):
     m, n = _tile_origin(tl.program_id(0), M, N, BM, BN, BAND=1)
-    values = _load(b, m, n, BM, BN).to(tl.float32)
+    stored = _load(b, m, n, BM, BN)
+    values = stored.to(tl.float32) - (128 if stored.dtype == tl.uint8 else 0)
     _put_widened(values, m, n, wide, scale, BM, BN, SCALES)
 
 
@@ -45,16 +50,20 @@ def _int8_scale_block(shape: Sequence[int], n: int, k: int) -> tuple[int, int] |
     return (1, 128) if has_groups or shape in ((1,), (n, 1)) else None
 
 
+def _unpack_int8(weight: Tensor) -> Tensor:
+    return weight.float() - (128 if weight.dtype == torch.uint8 else 0)
+
+
 _INT8 = _Weights(
     name="int8",
-    dtype=torch.int8,
+    dtypes=(torch.int8, torch.uint8),
     per_item=1,
     scale_shapes="(1,), (N, 1) or (N, K / 128)",
     scale_block=_int8_scale_block,
     groups=(128,),
     largest=127,
     pack=lambda values: values.round().clamp(-127, 127).to(torch.int8),
-    unpack=lambda weight: weight,
+    unpack=_unpack_int8,
     gain=512,
     widen_kernel=_widen_int8_kernel,
     problem=_BytesProblem,

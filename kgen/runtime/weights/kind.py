@@ -14,7 +14,7 @@ from kgen.runtime.torch_ops.checks import _expect_dense
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Weights:
     name: str
-    dtype: torch.dtype  # What holds the values,
+    dtypes: tuple[torch.dtype, ...]  # What may hold the values,
     per_item: int  # and how many of them each such item holds.
     scale_shapes: str  # In words.
     # From a scale's shape, N and K: the rows and columns that share it, if it fits.
@@ -26,16 +26,22 @@ class _Weights:
     gain: int  # What its function for the K loop divides a product by.
     widen_kernel: Any
     problem: type[_QuantisedProblem]
+    read_as: torch.dtype | None = None  # If kernels take its memory as another dtype.
+    may_nest: bool = False  # Whether its scales may be quantised themselves.
+
+    @property
+    def scale_tensors(self) -> int:
+        return 4 if self.may_nest else 1
 
 
 def _scale_block(
-    weights: _Weights, function: str, shape: Sequence[int], n: int, k: int
+    weights: _Weights, label: str, shape: Sequence[int], n: int, k: int
 ) -> tuple[int, int]:
     """The rows and columns that share a scale. A whole row counts as groups of 128."""
     if block := weights.scale_block(shape, n, k):
         return block
     got = f"with {n=} and {k=}; got {tuple(shape)}"
-    raise RuntimeError(f"{function}: scale must be {weights.scale_shapes}, {got}")
+    raise RuntimeError(f"{label}scale must be {weights.scale_shapes}, {got}")
 
 
 def _dequantized(
@@ -43,7 +49,7 @@ def _dequantized(
 ) -> Tensor:
     weight = weights.unpack(weight)
     n, k = weight.shape
-    height, width = _scale_block(weights, function, scale.shape, n, k)
+    height, width = _scale_block(weights, f"{function}: ", scale.shape, n, k)
     scale = scale.expand((n + height - 1) // height, (k + width - 1) // width)
     scale = scale.repeat_interleave(height, 0).repeat_interleave(width, 1)[:n, :k]
     return weight.float() * scale.float()
@@ -61,6 +67,8 @@ def _quantized(
         got = f"{weight.dtype} of {tuple(weight.shape)}"
         raise ValueError(f"quantize: weight must be {wanted}; got {got}")
     n, k = weight.shape
+    if weights.may_nest and k % weights.groups[0]:  # It has no scale for a whole row.
+        raise ValueError(f"quantize: K must be a multiple of {group_size}; got {k}")
     if group_size not in (None, *weights.groups) or k % (group_size or 1):
         sizes = ", ".join(map(str, weights.groups))
         wanted = f"None, or one of {sizes} if it divides {k=}"

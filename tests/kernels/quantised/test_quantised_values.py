@@ -17,7 +17,7 @@ from quantised_weights import (
 from support import DEVICE, DTYPES, ON_GPU, load, randn, slow
 
 BF16, FP16, FP32 = DTYPES.values()
-EACH_FORMAT = pytest.mark.parametrize("kind", FORMATS)
+EACH_FORMAT = pytest.mark.parametrize("kind", [*FORMATS, "nf4"])
 BOTH_PATHS = pytest.mark.parametrize("path", [in_registers, in_memory])
 GATED = '--name gated --epilogue "silu(x) * y + z" --input y:full --input z:column'
 
@@ -36,7 +36,7 @@ def test_each_layout_of_scales(kind, layout, path):
 
 
 @pytest.mark.parametrize("dtype, scales", [(BF16, BF16), (FP16, FP32), (FP16, BF16)])
-@pytest.mark.parametrize("kind, layout", LAYOUTS)
+@pytest.mark.parametrize("kind, layout", [each for each in LAYOUTS if "nf4" not in each])
 def test_the_tile_of_256_rows_scales_the_weight_in_each_layout(kind, layout, dtype, scales):
     module = load(f"linear --weights {kind} --dtype any")
     with in_registers(module, slices=2, m=256, k=64, tma=True):
@@ -77,7 +77,7 @@ def test_slices_of_k(kind, tma):
 
 @BOTH_PATHS
 @pytest.mark.parametrize("dtype", [BF16, *slow(FP16)], ids=str)
-@EACH_FORMAT
+@pytest.mark.parametrize("kind", FORMATS)
 def test_every_value_of_a_format_is_exact(kind, dtype, path):
     if kind == "int4":
         values = (torch.arange(16)[:, None] + torch.arange(32)) % 16 - 8
@@ -91,6 +91,14 @@ def test_every_value_of_a_format_is_exact(kind, dtype, path):
         found = function_of(module)(*(x.to(DEVICE) for x in (eye, weight, scale)))
     wanted = (eye.double() @ values.double().T).to(dtype)
     torch.testing.assert_close(found.cpu(), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@BOTH_PATHS
+def test_int8_that_is_stored_plus_128(path):
+    weight, scale, exact = quantised_weight("int8", 128, 72, 256)
+    unsigned = (weight.int() + 128).to(torch.uint8)
+    with path(module := module_of("int8")):
+        assert_right(function_of(module), randn(5, 256), unsigned, scale, exact, train=True)
 
 
 @pytest.mark.gpu
@@ -138,7 +146,7 @@ def test_an_activation_follows_the_scales_and_the_bias(slices):
 
 
 @BOTH_PATHS
-@pytest.mark.parametrize("kind", ["int4", *slow("fp8", "int8")])
+@pytest.mark.parametrize("kind", ["int4", "nf4", *slow("fp8", "int8")])
 def test_tensors_of_any_strides_and_values_that_are_not_finite(kind, path):
     weight, scale, exact = quantised_weight(kind, FINEST[kind], 72, 256)
     x = randn(256, 7)[:, 1:].T
@@ -147,7 +155,7 @@ def test_tensors_of_any_strides_and_values_that_are_not_finite(kind, path):
         assert_right(function_of(module), x, weight.T.contiguous().T, scale.T.contiguous().T, exact)
 
 
-@EACH_FORMAT
+@pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("m, n, k", [(0, 16, 128), (3, 0, 128), (3, 16, 0)])
 def test_empty_sizes(kind, m, n, k):
     weight, *_ = quantised_weight(kind, "row", 16, 128)

@@ -15,8 +15,11 @@ from kgen.spec.weights import WEIGHTS
 from kgen.vendor import adopted
 
 USUAL = "loss", "capped_loss", "experts_silu", "gated_silu", "linear_gelu_tanh", "unaligned", "lora"
-OF_BLOCKS = tuple(site for site in SITES if site.startswith(("block", "mlp_", "rope", "norm")))
-WIDE = tuple(site for site in SITES if site.removeprefix("lora_") not in (*WEIGHTS, *OF_BLOCKS))
+ON_WIDE_WEIGHTS = [site for site in SITES if not WEIGHTS.keys() & site.split("_")]
+OF_BLOCKS = tuple(
+    site for site in ON_WIDE_WEIGHTS if site.startswith(("block", "mlp_", "rope", "norm"))
+)
+WIDE = tuple(site for site in ON_WIDE_WEIGHTS if site not in OF_BLOCKS)
 PADDED = "loss", "capped_loss", "log_probs", "capped_log_probs", "experts_silu", "norm", "block"
 PADDED += "block_lora", "mlp_silu", "mlp_silu_lora", "mlp_gelu_tanh"
 # Of a tensor's largest value. In fp32 only the order of the sums differs.

@@ -87,7 +87,7 @@ class _BlockFamily(_PlainFamily):
         sizes = {name: _parse_size(size) for name, _, size in words if size}
         adapters = [name for name in self.given if "lora" in name]
         kept = {"rank": self.rank} if "rank" in self.own_flags else {}
-        return self.with_flags([*given, *adapters], **kept | sizes)
+        return _BlockFamily.with_flags(self, [*given, *adapters], **kept | sizes)
 
     def requests(self, request: _Request) -> Iterable[_Request]:
         size = self.for_row(request.row).head_dim

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -19,12 +20,12 @@ from kgen.runtime.precompile.requests import _Sample
 from kgen.runtime.table import _TableRow
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _QuantisedFamily(_PlainFamily):
     stored_dtype: str  # torch's name for what holds the weight,
     per_item: int  # and how many values each of those holds.
-    # What may share a scale: "tensor", "row", "block" or a group's size. The first is
-    # what `quantize` gives.
+    # What may share a scale: "tensor", "row", "block" or a group's size, and "nested"
+    # for nf4's quantised scales. The first is what `quantize` gives.
     scale_choices: Sequence[str]
 
     # Its flags.
@@ -34,7 +35,7 @@ class _QuantisedFamily(_PlainFamily):
     @property
     def dtype_flag(self) -> str | None:
         """The flag for scales in another dtype than `quantize` gives."""
-        if list(self.facts.dtypes) == ["fp32"]:
+        if list(self.facts.dtypes) == ["fp32"] or "nested" in self.scale_choices:
             return None
         return "fp32_scales" if list(self.facts.dtypes) == ["bf16"] else "half_scales"
 
@@ -52,7 +53,7 @@ class _QuantisedFamily(_PlainFamily):
         scales: int | str | Sequence[int | str] | None = None,
         fp32_scales: bool = False,
         half_scales: bool = False,
-    ) -> "_QuantisedFamily":
+    ) -> Any:
         for name, value in (("fp32_scales", fp32_scales), ("half_scales", half_scales)):
             if value and name != self.dtype_flag:
                 raise _does_not_apply(self.facts, name)
@@ -63,31 +64,54 @@ class _QuantisedFamily(_PlainFamily):
         )
 
     def can_run(self, row: _TableRow) -> bool:
-        return row.k is not None and row.k % self.per_item == 0
+        return (
+            row.k is not None
+            and row.k % self.per_item == 0
+            and bool(self.groups(row.k))
+        )
 
     def calls(self, sample: _Sample) -> Iterable[_SampleCall]:
         n, k = sample.sizes["N"], sample.sizes["K"]
-        stored_dtype = getattr(torch, self.stored_dtype)
-        scale_dtype = _TORCH_DTYPES["fp32" if self.scales_are_fp32 else sample.dtype]
-        for scales in self.scales_for_a_row(k) if sample.row else self.scales:
-            if k % self.per_item or not _group_divides(scales, k):
-                packing = f"{self.per_item} and of " if self.per_item > 1 else ""
-                raise ValueError(f"K must be a multiple of {packing}the group, got {k}")
+        for scales in self.scales_for(sample, k):
             call = _plain_call(self.facts, sample)
             del call.trainable["weight"]
-            call.others["weight"] = _meta_tensor((n, k // self.per_item), stored_dtype)
-            call.others["scale"] = _meta_tensor(_scale_shape(scales, n, k), scale_dtype)
+            call.others.update(self.stored(n, k, scales, sample))
             yield call
 
-    def scales_for_a_row(self, k: int) -> Sequence[str]:
-        """If none of the chosen groups divides its K, it takes the first that does."""
-        possible = [each for each in self.scale_choices if _group_divides(each, k)]
+    def stored(self, n: int, k: int, scales: str, sample: _Sample) -> dict[str, Any]:
+        """The arguments for one weight."""
+        if k % self.per_item or not _group_divides(scales, k):
+            packing = f"{self.per_item} and of " if self.per_item > 1 else ""
+            raise ValueError(f"K must be a multiple of {packing}the group, got {k}")
+        weight = _meta_tensor(
+            (n, k // self.per_item), getattr(torch, self.stored_dtype)
+        )
+        if scales == "nested":
+            shapes = (256,), (math.ceil(n * k / 64 / 256),), ()
+            nested = [_meta_tensor(shape, torch.float32) for shape in shapes]
+            scale = _meta_tensor((n, k // 64), torch.uint8)
+            return {"weight": weight, "scale": scale, "nested": nested}
+        dtype = _TORCH_DTYPES["fp32" if self.scales_are_fp32 else sample.dtype]
+        return {
+            "weight": weight,
+            "scale": _meta_tensor(_scale_shape(scales, n, k), dtype),
+        }
+
+    def groups(self, k: int) -> list[str]:
+        return [each for each in self.scale_choices if _group_divides(each, k)]
+
+    def scales_for(self, sample: _Sample, k: int) -> Sequence[str]:
+        """If no chosen group divides a row's K, it takes the first that does."""
+        if not sample.row:
+            return self.scales
+        possible = self.groups(k)
         return [each for each in self.scales if each in possible] or possible[:1]
 
 
 def _group_divides(scales: str, k: int) -> bool:
     """True of scales that have no groups."""
-    return not scales.isdigit() or k % int(scales) == 0
+    size = "64" if scales == "nested" else scales
+    return not size.isdigit() or k % int(size) == 0
 
 
 def _scale_shape(scales: str, n: int, k: int) -> tuple[int, ...]:

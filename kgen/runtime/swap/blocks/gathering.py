@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from kgen.runtime.swap.blocks.reading import _FirstHalf, _NormAt, _SecondHalf
+from kgen.runtime.swap.blocks.stored import _StoredLayer
 from kgen.runtime.swap.calls import _obstacle, _Swap
 from kgen.runtime.swap.layers import (
-    _has_weight,
-    _is_linear,
     _is_lora,
     _own_forward,
     _watcher,
@@ -22,6 +21,7 @@ from kgen.runtime.swap.sites.lora import (
     _is_pefts_own,
     _lora_layers,
 )
+from kgen.runtime.swap.sites.stored import _is_plain_linear, _stored_site
 from kgen.runtime.swap.tracing import _chain, _Dropout, _Fusion
 
 
@@ -69,6 +69,7 @@ class _Gathered:
         self.adapters: dict[str, tuple[dict, str]] = {}
         # Tensors that hold several layers' rows: those layers' keywords, and heights.
         self.cuts: list[tuple[list[str], Any]] = []
+        self.quantised: list[_StoredLayer] = []
         self.scalings: list[float] = []
         self.dropouts: list[float] = []
         self.options: dict[str, Any] = {}
@@ -112,14 +113,27 @@ class _Gathered:
             dropout = getattr(dropping, "p", 0.0) if dropping.training else 0.0
             scaling = layer.scaling[name]
             self.options |= {"scaling": self.scalings, "dropout": self.dropouts}
-        add(self.weights, "weight", base, "weight")
+        if site := _stored_site(base):
+            self.add_quantised(_StoredLayer(site, base, prefixes, heights))
+        else:
+            add(self.weights, "weight", base, "weight")
         add(self.weights, "bias", base, "bias")
         self.scalings += [scaling] * len(prefixes)
         self.dropouts += [dropout] * len(prefixes)
 
+    def add_quantised(self, layer: _StoredLayer) -> None:
+        self.quantised.append(layer)
+        if layer.site.weights != self.quantised[0].site.weights:
+            self.reason = self.reason or "its layers are quantised in different ways"
+        elif not layer.can_be_cut():
+            self.reason = self.reason or "two of its layers share a scale"
+
     @property
     def kernel(self) -> str:
-        return f"{self.kind}_lora" if self.adapters else self.kind
+        kind = self.kind
+        if self.quantised:
+            kind = f"{kind}_{self.quantised[0].site.weights}"
+        return f"{kind}_lora" if self.adapters else kind
 
     def obstacle(self, swap: _Swap, x: Any, *others: "_Gathered") -> str | None:
         """Why this call or one of the others cannot be made."""
@@ -132,7 +146,11 @@ class _Gathered:
             weights += [holder[key] for holder, key in call.weights.values()]
             if call.adapters:
                 adapters += [holder[key] for holder, key in call.adapters.values()]
-        return _obstacle(swap.dtypes, x, *weights, adapters=adapters)
+        reason = _obstacle(swap.dtypes, x, *weights, adapters=adapters)
+        for call in self, *others:
+            for each in call.quantised:
+                reason = reason or each.site.weight_obstacle(each.layer, x)
+        return reason
 
     def tensors(self) -> dict[str, Any]:
         places = self.weights | self.adapters if self.adapters else self.weights
@@ -141,6 +159,8 @@ class _Gathered:
             whole = named[names[0]]
             parts = whole.split(heights) if heights else whole.chunk(len(names))
             named |= dict(zip(names, parts, strict=True))
+        for each in self.quantised:
+            named |= each.keywords()
         return named
 
     def run(self, swap: _Swap, x: Tensor, **more: Any) -> Any:
@@ -175,10 +195,6 @@ def _adapted_flaw(layer: Any) -> str | None:
     if not (drops or type(dropout) is nn.Identity) or _watcher(dropout):
         return "its adapter's dropout is unusual"
     return None
-
-
-def _is_plain_linear(layer: Any) -> bool:
-    return isinstance(layer, nn.Linear) and _is_linear(layer) and _has_weight(layer)
 
 
 def _gather_first_half(block: Any, half: _FirstHalf) -> tuple[_Gathered, _Gathered]:

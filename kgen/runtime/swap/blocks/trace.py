@@ -30,6 +30,7 @@ from kgen.runtime.swap.layers import (
     _variable,
 )
 from kgen.runtime.swap.reads import _op_name, _Probe, _Record, _snapshot
+from kgen.runtime.swap.sites.stored import _is_plain_linear, _stored_site
 
 _INTERFACES = "ALL_ATTENTION_FUNCTIONS"  # transformers' table of attention functions.
 _PROBED_TOKENS = 2, 3
@@ -162,7 +163,7 @@ class _BlockTrace(_Probe):
         if _is_attention(module):
             child.is_bypassed = True
             return self.attention(child)(child.recorder, *args, **kwargs)
-        if _is_lora(module) or _is_linear(module):
+        if _is_lora(module) or _is_linear(module) or _stored_site(module):
             child.is_bypassed = True
             return self.layer(module, name, *args, **kwargs)
         if any(module.children()):  # An MLP, which has a probe of its own.
@@ -177,7 +178,7 @@ class _BlockTrace(_Probe):
 
     def layer(self, module: Any, name: str, x: Tensor) -> Tensor:
         base = module.base_layer if _is_lora(module) else module
-        if not (isinstance(base, nn.Linear) and _is_linear(base) and _has_weight(base)):
+        if not _is_plain_linear(base):
             raise _Unfit(f"its {name} is no plain linear layer")
         output = self.random(*x.shape[:-1], base.out_features)
         return self.note("layer", name, (x,), output)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from kgen.runtime.swap.calls import _obstacle, _Swap
 from kgen.runtime.swap.layers import (
+    _PEFT_4BIT_LAYERS,
     _PEFT_LAYERS,
     _has_weight,
     _is_defined_in,
@@ -19,8 +20,8 @@ from kgen.runtime.swap.layers import (
     _watcher,
     _weight,
 )
-from kgen.runtime.swap.quantised_layer import _QuantisedLayer
 from kgen.runtime.swap.sites.site import _rows_at, _Site
+from kgen.runtime.swap.sites.stored import _stored_site
 
 
 def _adapters(layer: Any) -> list[str]:
@@ -40,8 +41,10 @@ def _held(linear: nn.Module, name: str) -> Any:
 
 def _is_pefts_own(layer: Any) -> bool:
     forward = _own_forward(layer)
-    is_linear = forward is _loaded(_PEFT_LAYERS, "Linear").forward
-    return is_linear and _is_defined_in(forward, _PEFT_LAYERS)
+    for module, name in (_PEFT_LAYERS, "Linear"), (_PEFT_4BIT_LAYERS, "Linear4bit"):
+        if forward is getattr(_loaded(module, name), "forward", None):
+            return _is_defined_in(forward, module)
+    return False
 
 
 def _adapter_flaw(layer: Any, names: list[str]) -> str | None:
@@ -72,15 +75,14 @@ class _Lora(_Site):
         if not _is_lora(module):
             return None
         base, forward = module.base_layer, _own_forward(module)
-        is_quantised = isinstance(base, _QuantisedLayer)
-        is_plain = is_quantised or (_is_linear(base) and _has_weight(base))
-        if forward is not _loaded(_PEFT_LAYERS, "Linear").forward or not is_plain:
+        stored = _stored_site(base)
+        if not (stored or (_is_linear(base) and _has_weight(base))):
             raise _Unfit("its adapter is not on a plain linear layer")
-        if not _is_defined_in(forward, _PEFT_LAYERS):
+        if not _is_pefts_own(module):
             raise _Unfit("peft's forward was replaced")
         if module.lora_variant and set(module.lora_A) <= set(module.lora_variant):
             raise _Unfit("its adapter is a variant of LoRA, such as DoRA")
-        kind = f"lora_{base.kind}" if is_quantised else "lora"
+        kind = f"lora_{stored.weights}" if stored else "lora"
         return cls(kind, forward, _own_forward(base))
 
     @classmethod
@@ -94,9 +96,13 @@ class _Lora(_Site):
         base, a, b = _lora_layers(module, names[0])
         if _own_forward(base) is not self.base_forward:
             return "its base layer was replaced"
-        wide = base.weight if self.kind == "lora" else None
+        x, stored = inputs[0], _stored_site(base)
+        if self.kind != (f"lora_{stored.weights}" if stored else "lora"):
+            return "its base layer was replaced"
         adapter = _held(a, "weight"), _held(b, "weight")
-        return _obstacle(swap.dtypes, inputs[0], wide, base.bias, *adapter)
+        wide = None if stored else base.weight
+        reason = _obstacle(swap.dtypes, x, wide, base.bias, *adapter)
+        return reason or (stored.weight_obstacle(base, x) if stored else None)
 
     def fused(self, swap: _Swap, module: Any, *inputs: Any) -> Tensor:
         x, name = inputs[0], _adapters(module)[0]
@@ -106,8 +112,9 @@ class _Lora(_Site):
         if _watcher(dropout) or not (is_off or type(dropout) is nn.Identity):
             # In the adapter's dtype, which gives peft's very mask.
             dropped = dropout(module._cast_input_dtype(x, a.weight.dtype))
-        weights = (_weight(base),) if self.kind == "lora" else base.stored()
-        options = {"scaling": module.scaling[name], "lora_input": dropped}
-        kernel = swap.kernels[self.kind]
-        adapter = _held(a, "weight"), _held(b, "weight")
-        return kernel(x, *weights, *adapter, base.bias, **options)
+        site = _stored_site(base)
+        given = site.stored(base) if site else {"weight": _weight(base)}
+        given |= {"lora_a": _held(a, "weight"), "lora_b": _held(b, "weight")}
+        given |= {"scaling": module.scaling[name], "lora_input": dropped}
+        y = swap.kernels[self.kind](x, bias=base.bias, **given)
+        return site.result(y, x) if site else y

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kgen.runtime.swap.calls import _obstacle
 from kgen.runtime.swap.layers import _own_forward
 from kgen.runtime.swap.quantised_layer import _QuantisedLayer
 from kgen.runtime.swap.sites.site import _Owner, _Site
+from kgen.runtime.swap.sites.stored import _OnStoredWeight
 
 
 def _expect_none_frozen(owner: _Owner) -> None:
@@ -23,17 +25,22 @@ def _expect_none_frozen(owner: _Owner) -> None:
 
 
 @dataclass(frozen=True)
-class _Quantised(_Site):
+class _Quantised(_OnStoredWeight):
     """Its wide weight is gone, so a call that steps aside widens the stored one."""
 
     @classmethod
     def find(cls, module: Any, itemsize: int) -> _Site | None:
         if not isinstance(module, _QuantisedLayer):
             return None
-        return cls(module.kind, _own_forward(module))
+        return cls(module.kind, _own_forward(module), module.kind)
 
-    def rows_needed(self, module: Any, width: int) -> int:
-        return 0
+    def held(self, layer: Any) -> Tensor | None:
+        """None if it was picked to train, so that its own call says why it cannot."""
+        return None if layer.example().requires_grad else layer.stored()[0]
+
+    def stored(self, layer: Any) -> dict[str, Any]:
+        weight, scale = layer.stored()
+        return {"weight": weight, "scale": scale}
 
     def call(
         self, owner: _Owner, module: Any, forward: Callable, args: tuple, kwargs: dict

@@ -11,6 +11,7 @@ from kgen.runtime.swap.layers import _is_lora, _is_model, _own_forward
 from kgen.runtime.swap.reads import _probing
 from kgen.runtime.swap.sites.mlp import _rows_for_an_mlp
 from kgen.runtime.swap.sites.site import _Site
+from kgen.runtime.swap.sites.stored import _stored_site
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class _WholeMlp(_Site):
         return None if _gather_mlp(module, found[int(module.training)]).reason else site
 
     def rows_needed(self, module: Any, width: int) -> int:
-        if any(map(_is_lora, module.children())):  # peft's calls take far longer.
+        # The calls of peft's layers and of quantised ones take far longer.
+        if any(_is_lora(x) or _stored_site(x) for x in module.children()):
             return 0
         return _rows_for_an_mlp(self.layers[0].first.kind, width)
 

@@ -1,0 +1,41 @@
+"""Keeping a model of compressed-tensors compressed
+
+transformers loads it with a hook that widens every layer in the model's first call. If
+`swap` serves them all, it holds that hook back for as long as it does.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from kgen.runtime.swap.formats import _COMPRESSED_TENSORS
+from kgen.runtime.swap.sites.stored import _stored_site
+
+
+def _compressed_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    for name, module in model.named_modules():
+        if _COMPRESSED_TENSORS.is_compressed(module):
+            yield name, module
+
+
+class _UnlessServed:
+    def __init__(self, widen: Callable) -> None:
+        self.widen = widen
+
+    def __call__(self, model: nn.Module, args: tuple) -> None:
+        _, first = next(_compressed_modules(model), (None, None))
+        if _stored_site(first) is None:
+            self.widen(model, args)
+
+
+def _hold_back_widening(model: nn.Module) -> None:
+    for module in model.modules():
+        handle = vars(module).get("ct_decompress_hook")
+        hooks: Any = module._forward_pre_hooks
+        if (
+            handle
+            and handle.id in hooks
+            and type(hooks[handle.id]) is not _UnlessServed
+        ):
+            hooks[handle.id] = _UnlessServed(hooks[handle.id])
