@@ -42,6 +42,7 @@ _TOPICS = {
     "forms": "row (M, 1), column (N,), full (M, N), scalar (a Python number)",
     "operators": "+ - * / **, and < <= > >= == != in the condition of where",
     "functions": ", ".join(name if name in UNARY else call for name, call in SIGNATURES.items()),
+    "torch": "An expression may be pasted as torch code, such as F.relu(x).square()",
     "limits": f"{MAX_CHARACTERS} characters, {MAX_OPERATIONS} operations, "
     f"{MAX_DEPTH} levels, {MAX_INPUTS} inputs",
 }

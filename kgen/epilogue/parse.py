@@ -12,6 +12,7 @@ from typing import Any
 from kgen.epilogue.graph import Node, apply, fits_fp32, names_in, number, scalar, tensor
 from kgen.epilogue.inputs import RESERVED, Input, error_at
 from kgen.epilogue.language import MAX_CHARACTERS, MAX_DEPTH, MAX_OPERATIONS, SIGNATURES, UNARY
+from kgen.epilogue.pasted import respell
 from kgen.errors import UsageError
 
 OPERATORS: dict[type, Callable[..., Any]] = {  # Each works on floats and on nodes.
@@ -40,7 +41,7 @@ _VALUES: dict[str, Callable[..., float]] = {
     "clamp_max": min,
 }
 _ADVICE = {
-    ast.Attribute: "Call functions by their bare names, as in tanh(x).",
+    ast.Attribute: "Give a value such as self.cap a bare name, and declare it with --input.",
     ast.Subscript: "An input's form says how it broadcasts: use --input NAME:row or NAME:column.",
     ast.Compare: "Compare only in a condition, as in where(x > 0, x, 0).",
     ast.IfExp: "Write where(condition, a, b).",
@@ -49,10 +50,11 @@ _ADVICE = {
 
 
 def parse(text: str, inputs: tuple[Input, ...]) -> tuple[str, Node]:
-    """The normalised text, and its graph."""
+    """The text in the language's own spelling, and its graph."""
     text = re.sub(r"[\t\r\n]", " ", text).strip(" ")
-    tree = _syntax_tree(text)
-    root = _Reader(text, inputs).read(tree, 0)
+    reader = _Reader(text, inputs)
+    tree = respell(_syntax_tree(text), reader.names, reader.error)
+    root = reader.read(tree, 0)
     used = names_in([root])
     if "x" not in used:
         raise error_at("The expression must use x, the value that it acts on.", text, 0, len(text))
@@ -72,7 +74,7 @@ def _check_length(text: str) -> None:
 
 def _syntax_tree(text: str) -> ast.expr:
     _check_length(text)
-    if stray := re.search(r"""[^ -~]|[#\\'"]""", text):
+    if stray := re.search(r"[^ -~]|[#\\]", text):
         problem = f"Remove {stray[0]!a}: an expression is plain ASCII arithmetic."
         raise error_at(problem, text, *stray.span())
     try:
@@ -108,8 +110,6 @@ class _Reader:
                 return self.arithmetic(tree, type(op), self.operands(tree, [left, right], depth))
             case ast.Call(func=ast.Name(id=function)):
                 return self.call(tree, function, depth)
-            case ast.Call():
-                tree = tree.func
         advice = _ADVICE.get(type(tree), "`kgen list` shows what is.")
         raise self.error(f"This is not part of the language. {advice}", tree)
 

@@ -12,6 +12,7 @@ from kgen.errors import UsageError
 
 BAD_NAMES = "x _y 2y é a-b lambda None tanh torch triton tl Tensor float grad result FAST l"
 TOKENS = "x x x x 0 1 2.5 + - * / ** ( ) ) , < = None min= . relu( clamp( where( log("
+TOKENS += " F. torch. .square() .pow( .where( gelu( approximate= 'tanh' leaky_relu("
 
 
 def refusal(text, *inputs):
@@ -25,7 +26,23 @@ def refusal(text, *inputs):
 @pytest.mark.parametrize(
     ("text", "advice", "place"),
     [
-        ("2 * torch.tanh(x)", "bare names", "torch.tanh"),
+        ("x * self.cap", "declare it with --input", "self.cap"),
+        ("1 + self.act(x)", "as in F.gelu(x)", "self.act"),
+        ("1 + nn.GELU()(x)", "as in F.gelu(x)", "nn.GELU()"),
+        ("1 + torch.tahn(x)", "Did you mean tanh?", "torch.tahn"),
+        ("1 + F.softplus(x)", "maximum(a, 0) + log(", "F.softplus"),
+        ("x.float().tanh()", "Leave the cast out", "x.float"),
+        ("x - x.mean(-1)", "each value alone", "x.mean"),
+        ("1 + torch.max(x, 1)", "maximum(a, b)", "torch.max"),
+        ("x.relu_() * x", "Write `relu`", "x.relu_"),
+        ("F.relu(x, inplace=True) * x", "Leave `inplace` out", "inplace=True"),
+        ("F.relu(x, True)", "write relu(a)", "F.relu(x, True)"),
+        ("F.gelu(x, approximate='fast')", "approximate='tanh'", "approximate='fast'"),
+        ("1 + x.div(2, rounding_mode='floor')", "input / other", "x.div(2, rounding_mode='floor')"),
+        ("1 + x.div(0)", "divides by zero", "x.div(0)"),
+        ("x.pow(y).relu()", "--input y:FORM", "y"),
+        ("x.clamp(max=math.inf)", "finite in fp32", "math.inf"),
+        ("x.pow('2')", "kgen list", "'2'"),
         ("x + tahn(x)", "Did you mean tanh?", "tahn"),
         ("x + open(x)", "no function `open`", "open"),
         ("x + skip", "--input skip:FORM", "skip"),
@@ -45,7 +62,7 @@ def refusal(text, *inputs):
         ("x + True", "kgen list", "True"),
         ("x + 2j", "kgen list", "2j"),
         ("x + (lambda: 1)", "kgen list", "lambda: 1"),
-        ("x + 'a'", "Remove", "'"),
+        ("x + 'a'", "kgen list", "'a'"),
         ("x # + 1", "Remove", "#"),
         ("x \N{MINUS SIGN} 1", "ASCII", "?"),
         ("x + * 2", "Cannot read", "*"),
@@ -106,7 +123,17 @@ def test_limits_are_as_stated(limit, make):
     assert str(limit) in LANGUAGE
 
 
-@pytest.mark.parametrize("text", ["(" * 240 + "x" + ")" * 240, "-" * 499 + "x", "x+" * 10**6])
+ABSURD = {
+    "brackets": "(" * 240 + "x" + ")" * 240,
+    "signs": "-" * 499 + "x",
+    "sums": "x+" * 10**6,
+    "methods": "x" + ".neg()" * 83,
+    "attributes": "x" + ".a" * 248 + "()",
+    "calls that repeat their argument": "x" + ".relu6()" * 60,
+}
+
+
+@pytest.mark.parametrize("text", ABSURD.values(), ids=ABSURD)
 def test_an_absurd_expression_gets_a_short_message(text):
     assert len("".join(refusal(text))) < 300
 
