@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from kgen import __version__
-from kgen.cli import adopt, bench, check, emit, list_ops, scan, tune, update
+from kgen.cli import accept, adopt, bench, check, emit, list_ops, scan, tune, update
 from kgen.errors import Refusal, UsageError
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     """Write standalone Triton modules that replace torch's matrix products."""
 
 
-for command in (emit.emit, list_ops.list_ops, check.check, update.update):
+for command in (emit.emit, list_ops.list_ops, check.check, update.update, accept.accept):
     main.add_command(command)
 for command in (adopt.adopt, scan.scan, bench.bench, tune.tune):
     main.add_command(command)

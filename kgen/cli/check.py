@@ -6,27 +6,31 @@ import click
 
 from kgen.cli.found import count, find, paths_argument
 from kgen.errors import Refusal
-from kgen.vendor import upkeep
-from kgen.vendor.comparison import State
+from kgen.vendor import checking, edits, originals
+from kgen.vendor.comparison import Comparison, State, command_line
 
 DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
-EFFECTS = {State.MISSING: "restore it", State.STALE: "mend it", State.EDITED: "discard the edit"}
 
 
 @click.command()
 @paths_argument
 def check(paths: tuple[Path, ...]) -> None:
-    """Check that generated files are current and unedited.
+    """Check that generated files are current, and have no edit that was not accepted.
 
     Each PATH is a file, or a folder to search. The default is the current folder.
     """
     found = find(paths)
     checked = failed = 0
-    for result in upkeep.check(found.files):
+    for result in checking.check(found.files):
         checked += 1
-        if result is not None:
+        if isinstance(result, Refusal):
+            failed += 1
+            click.echo(f"{result}\n")
+        elif result.cures:
             failed += 1
             _show(result)
+        elif result.comparison.state is State.ACCEPTED:
+            _note_acceptance(result.comparison)
     if failed:
         raise Refusal(f"{failed} of {count(checked)} failed the check.")
     if found.skipped:
@@ -35,13 +39,31 @@ def check(paths: tuple[Path, ...]) -> None:
         click.echo(f"{count(checked)} checked: all current.")
 
 
-def _show(result: upkeep.Fault | Refusal) -> None:
-    if isinstance(result, Refusal):
-        click.echo(f"{result}\n")
-        return
-    comparison = result.comparison
+def _note_acceptance(accepted: Comparison) -> None:
+    """A lost copy is easy to write again now, and may be beyond reach after an upgrade."""
+    assert accepted.found
+    click.echo(f"{accepted.path} has an accepted edit.")
+    copy = originals.copy_path(accepted.path, accepted.found.checksum)
+    if not copy.exists():
+        command = command_line("accept", [accepted.path])
+        click.echo(f"  An upgrade needs its original, {copy}. Run `{command}`, and commit that.")
+
+
+def _show(finding: checking.Finding) -> None:
+    comparison = finding.comparison
     click.secho(f"{comparison.path} {comparison.verdict}.", bold=True)
-    for line in comparison.diff():
+    if comparison.has_edit:
+        _show_edit(comparison)
+    for effect, command in finding.cures.items():
+        click.echo(f"To {effect}, run: {command}")
+    click.echo()
+
+
+def _show_edit(edited: Comparison) -> None:
+    try:
+        lines = edits.diff(edited)
+    except Refusal as refusal:
+        click.echo(f"The edit cannot be shown: {refusal}")
+        return
+    for line in lines:
         click.secho(line, fg=DIFF_COLOURS.get(line[0]))
-    effect = EFFECTS[comparison.state] if comparison.recipe else "remove it"
-    click.echo(f"To {effect}, run: {result.command}\n")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import click
 
 from kgen.errors import Refusal
-from kgen.vendor import search
+from kgen.vendor import originals, search
 from kgen.vendor.comparison import Comparison
 
 paths_argument = click.argument(
@@ -50,6 +50,12 @@ def report_written(written: Iterable[Comparison]) -> None:
             click.echo(f"  in place of: {comparison.replaced_command}")
         for line in comparison.dropped_tuning():
             click.echo(f"  dropped its tuning: {line}")
+        if comparison.discards_edit:
+            click.echo("  discarded its edit")
+        if comparison.new_conflict:
+            click.echo(f"  with a conflict at line {comparison.new_conflict}")
+        if copy := originals.new_copy_path(comparison):
+            click.echo(f"  commit its original with it: {copy}")
 
 
 def count(files: int) -> str:

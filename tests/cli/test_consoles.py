@@ -26,7 +26,7 @@ def test_what_the_console_cannot_show_is_escaped(kgen):
     with open("内核/mul_relu_bf16.py", "a", encoding="utf-8") as file:
         file.write("# 中文 é\n")
     done = run("-m", "kgen", "check", PYTHONIOENCODING="cp1252")
-    assert "-# \\u4e2d\\u6587 é\n" in done.stdout
+    assert "+# \\u4e2d\\u6587 é\n" in done.stdout
     assert (done.returncode, done.stderr) == (1, "Error: 1 of 1 file failed the check.\n")
 
 
