@@ -217,3 +217,12 @@ def test_a_repos_checks_find_nothing(kgen):
         command = [sys.executable, "-m", *check.split(), *Path("app").glob("*.py")]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_adopting_again_carries_an_accepted_edit(kgen, folder):
+    swap = folder / "swap.py"
+    swap.write_text(swap.read_text().replace("import os\n", "import os  # mine\n"))
+    kgen(f"accept {swap}")
+    adopted.write(Adoption("bf16", ("gated_silu", "loss")), CASES, folder)
+    assert "# mine" in swap.read_text() and '"loss"' in swap.read_text()
+    assert "needs its original" not in kgen("check")
