@@ -39,6 +39,9 @@ COMMANDS = [
     "mlp",
     "mlp --lora",
     "qkv",
+    "linear --weights nf4",
+    "mlp --weights nf4 --lora",
+    "qkv --weights fp8",
     "mul_relu",
     "pointwise --dtype any --name gate --epilogue 'sigmoid(x * scale) * y' "
     "--input scale:column --input y:full",

@@ -47,6 +47,20 @@ def attention(module):
     infer_and_train(call)
 
 
+def nested_nf4(prefix, n, k):
+    frozen = partial(new, trains=False)
+    nested = [frozen(*size, dtype=torch.float32) for size in ([256], [n * k // 64 // 256], [])]
+    stored = {"weight": (n, k // 2), "scale": (n, k // 64)}
+    found = {prefix + key: frozen(*shape, dtype=torch.uint8) for key, shape in stored.items()}
+    return found | {f"{prefix}nested": nested} | adapter(prefix, n, k)
+
+
+def qlora(module):
+    given = nested_nf4("gate_", N, K) | nested_nf4("up_", N, K) | nested_nf4("down_", K, N)
+    x = new(M, K)
+    infer_and_train(lambda: module.mlp_nf4_lora(x, norm_weight=new(K), residual=x, **given))
+
+
 ONE_ADAPTER = {"given": ["up_lora_a", "up_lora_b"], "rank": RANK, "dropout": True}
 FROZEN = {"frozen": ["gate_weight", "up_weight", "down_weight"]}
 
@@ -57,6 +71,7 @@ FROZEN = {"frozen": ["gate_weight", "up_weight", "down_weight"]}
         ("mlp_bf16", mlp, {}),
         ("mlp_lora_bf16", mlp_with_one_adapter, ONE_ADAPTER | FROZEN),
         ("qkv_bf16", attention, HEADS),
+        ("mlp_nf4_lora_bf16", qlora, {"rank": RANK, "scales": "nested"}),
     ],
 )
 def test_flags_describe_the_call(apart, name, program, flags):
@@ -112,6 +127,8 @@ def test_wrong_flags_are_refused(apart, name, flags, message):
     "name, flags",
     [
         ("mlp_lora_bf16", {"rank": RANK}),
+        ("mlp_nf4_lora_bf16", {"rank": RANK, "scales": "nested"}),
+        ("qkv_fp8_bf16", HEADS | {"scales": "block"}),
         ("mlp_bf16", {"given": ["centered", "norm_weight", "norm_bias", "post_norm_weight"]}),
         ("qkv_bf16", HEADS | {"given": ["cos", "sin", "q_norm_weight", "k_bias"]}),
         ("qkv_bf16", HEADS | {"given": ["cos", "sin", "interleaved"], "rotated": 32}),

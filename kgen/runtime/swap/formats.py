@@ -4,7 +4,7 @@ Each format gives views of the layer's own tensors, as a generated function take
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -123,6 +123,46 @@ class _BlockFp8(_Format):
         return {"weight": layer.weight.detach(), "scale": scale}
 
 
+class _Scheme(NamedTuple):
+    """How compressed-tensors has quantised a weight."""
+
+    kind: str
+    is_symmetric: bool
+    sharing: str  # What has one scale: a tensor, a channel, a group or a block.
+    size: Any  # Of a group or a block.
+
+    @staticmethod
+    def of(fields: dict[str, Any]) -> "_Scheme":
+        """Takes those of a config, or of the library's own class."""
+        words = fields["type"], fields["strategy"]
+        number, sharing = (getattr(x, "value", x) for x in words)
+        kind = f"{'fp' if number == 'float' else number}{fields['num_bits']}"
+        size = fields.get("block_structure" if sharing == "block" else "group_size")
+        return _Scheme(kind, fields.get("symmetric", True), sharing, size)
+
+    def __str__(self) -> str:
+        name = f"{self.kind} by {self.sharing}"
+        if self.sharing not in ("tensor", "channel"):
+            name += f" of {self.size}"
+        return name if self.is_symmetric else f"asymmetric {name}"
+
+    def scale_shapes(self, n: int, k: int) -> list[tuple]:
+        """Those that a kernel reads as this scheme means them."""
+        kind, is_symmetric, sharing, size = self
+        is_known = kind in ("int8", "fp8") or (kind == "int4" and k % 8 == 0)
+        if not (is_known and is_symmetric):
+            return []
+        if sharing == "channel":
+            return [(n, 1)]
+        if sharing == "tensor" and kind != "int4":
+            return [(), (1,)]
+        if sharing == "block" and kind == "fp8" and list(size) == [128, 128]:
+            return [(math.ceil(n / 128), math.ceil(k / 128))]
+        groups = {"int4": (32, 64, 128), "int8": (128,)}.get(kind, ())
+        is_grouped = sharing == "group" and size in groups and k % size == 0
+        return [(n, k // size)] if is_grouped else []
+
+
 class _CompressedTensors(_Format):
     """Its layers cannot run as they are loaded. A hook first widens them all."""
 
@@ -137,32 +177,22 @@ class _CompressedTensors(_Format):
     def kind(self, layer: Any) -> str:
         if not (issubclass(type(layer), nn.Linear) and _is_linear(layer)):
             raise _unserved(f"a quantised {type(layer).__name__}")
-        if not self.is_compressed(layer):
+        if not self.is_compressed(layer) or not layer.quantization_scheme.weights:
             raise _Unfit("it is not compressed. A model's first call widens its layers")
         if type(layer._parameters) is not dict:
             raise _Unfit("it is offloaded")
-        scheme = layer.quantization_scheme.weights
-        number, sharing = (
-            getattr(x, "value", x) for x in (scheme.type, scheme.strategy)
-        )
-        kind = f"{'fp' if number == 'float' else number}{scheme.num_bits}"
-        size = {"group": scheme.group_size, "block": scheme.block_structure}.get(
-            sharing
-        )
-        name = f"{kind} by {sharing}{f' of {size}' if size else ''}"
-        if not scheme.symmetric:
-            raise _unserved(f"asymmetric {name}")
+        scheme = _Scheme.of(vars(layer.quantization_scheme.weights))
         tensors = layer._parameters | layer._buffers
         known = {"weight", "weight_packed", "weight_shape", "weight_scale", "bias"}
         held = {key for key, x in tensors.items() if x is not None}
+        shapes = scheme.scale_shapes(layer.out_features, layer.in_features)
+        if layer.weight_scale.shape not in shapes:
+            raise _unserved(str(scheme))
         if others := held - known - _OF_ACTIVATIONS:
-            raise _unserved(f"{name} with {min(others)}")
-        n, k = layer.out_features, layer.in_features
-        if layer.weight_scale.shape not in _scale_shapes(kind, sharing, size, n, k):
-            raise _unserved(name)
+            raise _unserved(f"{scheme} with {min(others)}")
         if self.held(layer) is None:
-            raise _unserved(f"{name}, as it is packed")
-        return kind
+            raise _unserved(f"{scheme}, as it is packed")
+        return scheme.kind
 
     def quantises_activations(self, layer: Any) -> bool:
         scheme = layer.quantization_scheme
@@ -187,21 +217,6 @@ class _CompressedTensors(_Format):
             weight = weight.view(torch.uint8)[:, : layer.in_features]
         scale = torch.atleast_1d(tensors["weight_scale"].detach())
         return {"weight": weight, "scale": scale}
-
-
-def _scale_shapes(kind: str, sharing: str, size: Any, n: int, k: int) -> list[tuple]:
-    """Those that a kernel reads as this scheme of compressed-tensors means them."""
-    if kind not in ("int4", "int8", "fp8") or (kind == "int4" and k % 8):
-        return []
-    if sharing == "channel":
-        return [(n, 1)]
-    if sharing == "tensor" and kind != "int4":
-        return [(), (1,)]
-    if sharing == "block" and kind == "fp8" and list(size) == [128, 128]:
-        return [(math.ceil(n / 128), math.ceil(k / 128))]
-    groups = {"int4": (32, 64, 128), "int8": (128,)}.get(kind, ())
-    is_grouped = sharing == "group" and size in groups and k % size == 0
-    return [(n, k // size)] if is_grouped else []
 
 
 _COMPRESSED_TENSORS = _CompressedTensors()
