@@ -10,6 +10,13 @@ from torch.nn.functional import grouped_mm
 from kgen.spec.variant import Spec
 
 SKEW = 0.5  # The standard deviation of the logarithm of an expert's share.
+# The adapters of `experts --lora`, in the letters of inputs.py.
+ADAPTER_AXES = {
+    "gate_up_lora_a": "brk",
+    "gate_up_lora_b": "bwr",
+    "down_lora_a": "brn",
+    "down_lora_b": "bkr",
+}
 
 
 def draw_choices(tokens: int, groups: int, top: int, generator: torch.Generator) -> Tensor:
@@ -35,12 +42,21 @@ def by_torch(spec: Spec) -> Callable[..., Tensor]:
         down_weight: Tensor,
         top_k_index: Tensor,
         top_k_weights: Tensor,
+        **adapters: Tensor,
     ) -> Tensor:
         experts, slots = top_k_index.flatten().sort()
         limits = torch.arange(len(down_weight), device=input.device)
         offs = torch.searchsorted(experts, limits, right=True, out_int32=True)
-        both = grouped_mm(input[slots // top_k_index.shape[1]], gate_up_weight.mT, offs=offs)
-        rows = grouped_mm(apply_gate(*both.chunk(2, 1)), down_weight.mT, offs=offs)
+
+        def project(rows: Tensor, weight: Tensor, name: str) -> Tensor:
+            result = grouped_mm(rows, weight.mT, offs=offs)
+            if not adapters:
+                return result
+            low = grouped_mm(rows, adapters[f"{name}_lora_a"].mT, offs=offs)
+            return result + grouped_mm(low, adapters[f"{name}_lora_b"].mT, offs=offs)
+
+        both = project(input[slots // top_k_index.shape[1]], gate_up_weight, "gate_up")
+        rows = project(apply_gate(*both.chunk(2, 1)), down_weight, "down")
         parts = torch.empty_like(rows).index_copy(0, slots, rows).view(*top_k_index.shape, -1)
         return (parts * top_k_weights[..., None]).sum(1)
 

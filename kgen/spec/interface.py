@@ -90,7 +90,7 @@ def shapes(spec: Spec) -> dict[str, str]:
 
 def usage(spec: Spec) -> str:
     shown = shapes(spec)
-    if spec.op.is_block:  # The docstring has its many optional tensors.
+    if spec.op.layers:  # The docstring has its many optional tensors.
         shown = {name: shown[name] for name in (*spec.op.operands, "the result")}
     described = ", ".join(f"{name} is {shape}" for name, shape in shown.items())
     return f"{spec.function}({', '.join(passed(required(spec)))}), where {described}"
@@ -165,17 +165,20 @@ def _axis_names(axes: str) -> list[str]:
 
 
 def _adapter_parameters(spec: Spec) -> list[Parameter]:
-    """Of a block's op."""
+    """Of an op with several layers."""
     if not spec.lora:
         return []
     found = []
     for prefix, axes in spec.op.layers:
-        outputs, inputs = _axis_names(axes)
-        for name, shape in ("lora_a", f"(r, {inputs})"), ("lora_b", f"({outputs}, r)"):
+        *stacked, outputs, inputs = _axis_names(axes)
+        for name, sizes in ("lora_a", ["r", inputs]), ("lora_b", [outputs, "r"]):
+            shape = _shape(" ".join([*stacked, *sizes]))
             found.append(Parameter(prefix + name, "Tensor | None", "None", shape, True))
     numbers = "float | Sequence[float]"
-    scaling = Parameter("scaling", numbers, "1.0", keyword_only=True)
-    return [*found, scaling, Parameter("dropout", numbers, "0.0", keyword_only=True)]
+    found.append(Parameter("scaling", numbers, "1.0", keyword_only=True))
+    if spec.op.is_block:  # peft allows no dropout on stacked weights.
+        found.append(Parameter("dropout", numbers, "0.0", keyword_only=True))
+    return found
 
 
 def _input_parameters(spec: Spec) -> list[Parameter]:

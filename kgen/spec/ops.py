@@ -36,7 +36,7 @@ class Op:
     own_kind: str | None = None
     options: tuple[Option, ...] = ()
     flags: tuple[str, ...] = ()  # Those of `kgen emit` that it takes, beyond every op's.
-    # Of a block's op: how the arguments of each layer start, and its weight's axes.
+    # Of an op with several layers: how each one's arguments start, and its weight's axes.
     layers: tuple[tuple[str, str], ...] = ()
 
     @property
@@ -215,7 +215,17 @@ OPS = {
             expression="silu(gate) * x",
             inputs=("gate:full",),
             own_kind="grouped",
-            flags=("--activation",),
+            options=(
+                Option("gate_up_bias", "Tensor | None", "None", "G 2I", yields=True),
+                Option("down_bias", "Tensor | None", "None", "GH", yields=True),
+                Option("gate_limit", "float | None", "None", yields=True),
+                Option("up_limit", "float | None", "None", yields=True),
+                Option("alpha", "float", "1.0", yields=True),
+                Option("up_offset", "float", "0.0", yields=True),
+                Option("interleaved", "bool", "False", yields=True),
+            ),
+            flags=("--activation", "--lora"),
+            layers=(("gate_up_", "G 2I H"), ("down_", "GHI")),
         ),
         Op(
             "mlp",

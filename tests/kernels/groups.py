@@ -12,6 +12,8 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
 }
+# The gate of gpt-oss, with limits that with_exact_gates often passes and never meets.
+OSS_GATE = dict(gate_limit=1.25, up_limit=1.75, alpha=1.702, up_offset=1.0, interleaved=True)
 
 
 def function_of(command):
@@ -56,14 +58,74 @@ def expert_inputs(tokens=20, groups=4, top=2, hidden=48, inner=40, dtype=torch.b
     }
 
 
+def with_biases(inputs):
+    like, (groups, hidden, inner) = inputs["input"], inputs["down_weight"].shape
+    return inputs | {
+        "gate_up_bias": randn(groups, 2 * inner, dtype=like.dtype),
+        "down_bias": randn(groups, hidden, dtype=like.dtype),
+    }
+
+
+def with_adapters(inputs, **ranks):
+    """`ranks` are by the weights' names, gate_up and down."""
+    inputs = dict(inputs)
+    for name, rank in ranks.items():
+        dtype, (groups, n, k) = inputs["input"].dtype, inputs[f"{name}_weight"].shape
+        inputs[f"{name}_lora_a"] = randn(groups, rank, k, dtype=dtype) / max(k, 1) ** 0.5
+        inputs[f"{name}_lora_b"] = randn(groups, n, rank, dtype=dtype) / rank**0.5
+    return inputs
+
+
+def transposed(inputs):
+    """With the weights stored as gpt-oss stores them."""
+    return inputs | {x: inputs[x].mT.contiguous().mT for x in ("gate_up_weight", "down_weight")}
+
+
+def with_exact_gates(inputs):
+    """Makes the first product exact, so that no rounding takes a value across a limit."""
+    exact = {"input": inputs["input"].round().clamp(-1, 1)}
+    for name, x in inputs.items():
+        if name.startswith("gate_up"):  # Sparse, so that a sum fits in bf16.
+            kept = torch.rand(x.shape) < (1 if name.endswith("bias") else 6 / x.shape[-1])
+            exact[name] = x.sign() * kept.to(x.device) * (1 if name.endswith("lora_a") else 0.5)
+    return inputs | exact
+
+
 def experts_by_torch(
-    input, gate_up_weight, down_weight, top_k_index, top_k_weights, activation=F.silu
+    input,
+    gate_up_weight,
+    down_weight,
+    top_k_index,
+    top_k_weights,
+    activation=F.silu,
+    interleaved=False,
+    scaling=1.0,
+    **others,
 ):
+    scalings = scaling if isinstance(scaling, tuple) else (scaling, scaling)
+
+    def project(x, expert, weight, name, scaling):
+        bias, a, b = (others.get(f"{name}_{each}") for each in ("bias", "lora_a", "lora_b"))
+        y = F.linear(x, weight, None if bias is None else bias[expert].to(x.dtype))
+        if a is None:
+            return y
+        return y + F.linear(F.linear(x, a[expert].to(x.dtype)), b[expert].to(x.dtype)) * scaling
+
+    def gated(gate, up):
+        if limit := others.get("gate_limit"):
+            gate = gate.clamp(max=limit)
+        if limit := others.get("up_limit"):
+            up = up.clamp(-limit, limit)
+        alpha = others.get("alpha")
+        glu = gate * torch.sigmoid(alpha * gate) if alpha else activation(gate)
+        return glu * (up + others.get("up_offset", 0))
+
     parts = input.new_zeros(*top_k_index.shape, input.shape[1])
     for expert, (gate_up, down) in enumerate(zip(gate_up_weight, down_weight, strict=True)):
         chosen = torch.where(top_k_index == expert)
-        gate, up = F.linear(input[chosen[0]], gate_up).tensor_split(2, 1)
-        parts = parts.index_put(chosen, F.linear(activation(gate) * up, down))
+        both = project(input[chosen[0]], expert, gate_up, "gate_up", scalings[0])
+        halves = (both[:, ::2], both[:, 1::2]) if interleaved else both.tensor_split(2, 1)
+        parts = parts.index_put(chosen, project(gated(*halves), expert, down, "down", scalings[1]))
     return (parts * top_k_weights[..., None]).sum(1).to(input.dtype)
 
 

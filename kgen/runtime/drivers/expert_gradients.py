@@ -1,28 +1,58 @@
 """The backward pass of experts"""
 
-import math
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from kgen.runtime.drivers.experts import _ExpertLayer
-from kgen.runtime.launch.arguments import _ByPointer
+from kgen.runtime.drivers.expert_arguments import (
+    _EXPERT_SCHEMA,
+    _expert_tensors,
+    _ExpertTensors,
+    _ExpertWeight,
+)
+from kgen.runtime.drivers.experts import (
+    _expert_rank,
+    _ExpertLayer,
+    _gate_arguments,
+    _SortedRows,
+)
+from kgen.runtime.launch.experts import _ExpertProduct
 from kgen.runtime.launch.groups import _Groups, _in_rows
 from kgen.runtime.launch.plan import _allocate_zeros, _may_approximate, _Plan
+from kgen.runtime.launch.thin_groups import _THIN_GRAIN, _thin_rows, _thin_sums
 from kgen.runtime.torch_ops.gradients import _refuse_training
 from kgen.runtime.torch_ops.op import _Op
+
+
+def _reversed_projection(projection: _ExpertWeight) -> _ExpertWeight:
+    """The one that takes a result's gradient to the input's."""
+    weight, _, lora_a, lora_b = projection
+    if lora_a is None:
+        return _ExpertWeight(weight.mT)
+    return _ExpertWeight(weight.mT, None, lora_b.mT, lora_a.mT)
+
+
+def _empty_gradients(
+    grad: Tensor, given: _ExpertWeight, needs: _ExpertWeight, shape: tuple
+) -> _ExpertWeight:
+    """Those of a projection whose weight has this shape. That may not be saved."""
+    d_weight = grad.new_empty(shape) if needs.weight else None
+    pairs = zip(given[1:], needs[1:], strict=True)
+    others = [x.new_empty(x.shape) if needed else None for x, needed in pairs]
+    return _ExpertWeight(d_weight, *others)
 
 
 class _ExpertGradients:
     def __init__(self, layer: _ExpertLayer, gate_gradient: Any, weight_gradient: Any):
         self.layer = layer
         self.gate_kernel, self.weight_kernel = gate_gradient, weight_gradient
+        results = ", ".join(["Tensor"] * _EXPERT_SCHEMA.count("Tensor"))
         schema = (
-            "(Tensor grad, Tensor? input, Tensor? gate_up, Tensor down, Tensor index, "
-            "Tensor weights, Tensor gate, Tensor up, Tensor slots, Tensor offs, "
-            "bool[] needs) -> (Tensor, Tensor, Tensor, Tensor)"
+            f"(Tensor grad, {_EXPERT_SCHEMA}, Tensor gate, Tensor up, Tensor slots, "
+            "Tensor offs, Tensor? gate_up_low, Tensor? down_low, float[] scalings, "
+            f"float[] form, bool interleaved, bool[] needs) -> ({results})"
         )
         self.op = _Op(
             layer.module,
@@ -34,36 +64,38 @@ class _ExpertGradients:
         )
 
     def save(self, ctx: Any, inputs: tuple, output: tuple) -> None:
-        """Keeps only what the wanted gradients read."""
-        (input, gate_up, *others, keep), needs = inputs, ctx.needs_input_grad
-        operands = input if needs[1] else None, gate_up if needs[0] else None
-        ctx.save_for_backward(*operands, *others, *output[1:])
-        ctx.facts = (keep,)
+        """Keeps the two large operands only if a wanted gradient reads them."""
+        input, index, weights, gate_up, down = _expert_tensors(inputs)
+        needs = _expert_tensors(ctx.needs_input_grad)
+        input = input if needs.gate_up.weight or needs.gate_up.lora_a else None
+        weight = gate_up.weight if needs.input else None
+        kept = input, index, weights, weight, *gate_up[1:], *down
+        ctx.save_for_backward(*kept, *output[1:])
+        ctx.facts = inputs[-4:]
         ctx.set_materialize_grads(False)  # Nothing flows back into the other outputs.
 
     def differentiate(self, grad: Tensor, needs: tuple, *saved: Any) -> list:
-        *tensors, kept = saved
+        *tensors, scalings, form, interleaved, kept = saved
         if not kept:
             _refuse_training(self.layer.module)
-        *found, d_weights = self.op((grad, *tensors), [*needs[:3], needs[4]])
-        found = [*found, None, d_weights]
+        found = self.op((grad, *tensors), scalings, form, interleaved, list(needs))
         return [x if needed else None for x, needed in zip(found, needs, strict=True)]
 
     def plan_gate(
-        self, a: Tensor, b: Tensor, offs: Tensor, sources: Any, slots: Tensor,
-        weights: Tensor, gate: Tensor, up: Tensor, out: Any, d_gate: Any, d_up: Any,
-        needs_weights: bool, tf32: bool,
+        self, a: Tensor, b: Tensor, low: Any, lora: Any, bias: None, offs: Tensor,
+        sources: Any, slots: Tensor, weights: Tensor, gate: Tensor, up: Tensor,
+        out: Any, d_gate: Any, d_up: Any, needs_weights: bool, has_form: bool,
+        interleaved: bool, tf32: bool,
     ) -> _Plan:  # fmt: skip
         plan = _Plan(self.layer.module, a.device)
-        own: dict[str, Any] = {"sources": sources, "slots": slots, "weights": weights}
+        own = _gate_arguments(has_form, interleaved)
+        own |= {"sources": sources, "slots": slots, "weights": weights}
         own |= {"d_weights": None, "FAST": _may_approximate(plan, a.dtype)}
         if needs_weights:
             # The narrowest tile has 32 columns. A row with no expert stays 0.
             shape = triton.cdiv(b.shape[2], 32), len(slots)
             own["d_weights"] = _allocate_zeros(plan, "d_weights", shape).T
-        if sources is not None:  # TMA cannot gather.
-            own["left"] = _ByPointer("a", a)
-        if (groups := _Groups(plan, a, b, offs, len(slots))).is_empty:
+        if (groups := _ExpertProduct(plan, a, b, low, lora, offs, sources)).is_empty:
             return plan
         ends = {"out": out, "gate": gate, "up": up, "d_gate": d_gate, "d_up": d_up}
         product = groups.describe(ends, a.itemsize)
@@ -83,62 +115,126 @@ class _ExpertGradients:
             groups.launch(product, self.layer.choose(product, tf32), self.weight_kernel)
         return plan
 
-    def run(
-        self, grad: Tensor, input: Any, gate_up: Any, down: Tensor, index: Tensor,
-        weights: Tensor, gate: Tensor, up: Tensor, slots: Tensor, offs: Tensor,
-        needs: list[bool],
-    ) -> tuple:  # fmt: skip
-        """`input` is None unless gate_up needs a gradient, and the other way round."""
-        needs_input, needs_gate_up, needs_down, needs_weights = needs
-        d_input = d_gate_up = d_down = d_weights = d_gate = d_up = middle = None
-        layer, (groups, hidden, inner) = self.layer, down.shape
+    def fill_thin(
+        self, into: _ExpertWeight, inputs: _SortedRows, grads: _SortedRows,
+        low: Any, d_low: Any, factors: Any, offs: Tensor,
+    ) -> None:  # fmt: skip
+        """The gradients of a bias and of an adapter. `factors` weigh `grads`, which
+        `inputs` have been weighed by already.
+        """
+
+        def fill(out: Tensor, wide: _SortedRows, thin: Tensor) -> None:
+            _thin_sums(self.layer.module, wide.matrix, thin, offs, out, wide.sources)
+
+        def weighed(thin: Tensor) -> Tensor:
+            return thin if factors is None else (thin * factors).to(thin.dtype)
+
+        if into.bias is not None:  # A sum of rows is their product with ones.
+            rows = len(grads.matrix if grads.sources is None else grads.sources)
+            ones = grads.matrix.new_ones(rows, _THIN_GRAIN)
+            fill(into.bias[..., None], grads, weighed(ones))
+        if into.lora_a is not None:
+            fill(into.lora_a.mT, inputs, d_low)
+        if into.lora_b is not None:
+            fill(into.lora_b, grads, weighed(low))
+
+    def bias_term(
+        self, grads: _SortedRows, bias: Tensor, slots: Tensor, offs: Tensor
+    ) -> Tensor:
+        """What down_bias adds to the gradient of each routing weight."""
+        (matrix, sources), module = grads, self.layer.module
+        out = matrix.new_zeros(len(slots), 1, dtype=torch.float32)
+        column = bias.to(matrix.dtype)[:, None].mT
+        return _thin_rows(module, matrix, column, offs, out, sources, slots)[:, 0]
+
+    def run(self, grad: Tensor, *arguments: Any) -> tuple:
+        input, index, weights, gate_up, down = _expert_tensors(arguments)
+        gate, up, slots, offs, gate_up_low, down_low = arguments[-10:-4]
+        scalings, form, interleaved, flat_needs = arguments[-4:]
+        layer, needs = self.layer, _expert_tensors(flat_needs)
+        groups, hidden, inner = down.weight.shape
         sources = slots // max(index.shape[1], 1)
-        if needs_input or needs_gate_up:
-            d_both = gate.new_empty(len(gate), 2 * inner)
-            d_gate, d_up = d_both[:, :inner], d_both[:, inner:]
-        if needs_down:
-            # A product along the rows cannot gather them, so they are copied.
-            grad, middle = grad.index_select(0, sources[:, 0]), torch.empty_like(gate)
+        d_input = d_weights = d_both = d_gate = d_up = middle = factors = None
+
+        # Back through the down projection and the gate.
+        if needs.input or any(needs.gate_up):
+            d_both = d_gate = gate.new_empty(len(gate), 2 * inner)
+            if not interleaved:
+                d_gate, d_up = d_both[:, :inner], d_both[:, inner:]
+        if needs.down.weight or needs.down.lora_a:
+            middle = torch.empty_like(gate)
+        if needs.down.weight:  # A product along the rows cannot gather them by TMA.
+            grads = _SortedRows(grad.index_select(0, sources[:, 0]))
+        else:
+            grads = _SortedRows(_in_rows(grad), sources)
+        back = layer.operands(grads, _reversed_projection(down), offs, scalings[1])
         found = layer.launch(
-            self.plan_gate, needs_weights, a=_in_rows(grad), b=down, offs=offs,
-            sources=None if needs_down else sources, slots=slots,
-            weights=weights.reshape(-1, 1), gate=gate, up=up, out=middle, d_gate=d_gate,
-            d_up=d_up,
+            self.plan_gate, needs.weights, bool(form), interleaved, form=tuple(form),
+            **back, sources=grads.sources, slots=slots, weights=weights.reshape(-1, 1),
+            gate=gate, up=up, out=middle, d_gate=d_gate, d_up=d_up,
         )  # fmt: skip
-        if needs_weights:
-            d_weights = found["d_weights"].sum(0).view(weights.shape).to(weights.dtype)
-        if needs_down:
-            d_down = down.new_empty(down.shape)
-            layer.launch(self.plan_weight, a=grad, b=middle, offs=offs, out=d_down)
-        del grad, middle, found  # To free the sorted rows.
-        if needs_input:
-            d_input = layer.back_to_tokens(d_both, gate_up, offs, slots, index, None)
-        if needs_gate_up:
-            d_gate_up = down.new_empty(groups, 2 * inner, hidden)
-            tokens = input.index_select(0, sources[:, 0])
-            layer.launch(self.plan_weight, a=d_both, b=tokens, offs=offs, out=d_gate_up)
-        return d_input, d_gate_up, d_down, d_weights
+        if needs.weights:
+            d_weights = found["d_weights"].sum(0)
+            if down.bias is not None:
+                d_weights += self.bias_term(grads, down.bias, slots, offs)
+            d_weights = d_weights.view(weights.shape).to(weights.dtype)
 
-    def fake(
-        self, grad: Tensor, input: Any, gate_up: Any, down: Tensor, index: Tensor,
-        weights: Tensor, *others: Any,
-    ) -> tuple:  # fmt: skip
-        (groups, hidden, inner), needs = down.shape, others[-1]
-        shapes = grad.shape, (groups, 2 * inner, hidden), down.shape
-        found = [*map(down.new_empty, shapes), weights.new_empty(weights.shape)]
-        return tuple(
-            x if needed else None for x, needed in zip(found, needs, strict=True)
+        # The down projection's own gradients.
+        d_down = _empty_gradients(grad, down, needs.down, (groups, hidden, inner))
+        if needs.down.weight:
+            operands = {"a": grads.matrix, "b": middle, "offs": offs}
+            layer.launch(self.plan_weight, **operands, out=d_down.weight)
+            del operands
+        if needs.down.bias or needs.down.lora_b:
+            factors = weights.take(slots)
+        inputs = _SortedRows(middle)
+        self.fill_thin(d_down, inputs, grads, down_low, back["low"], factors, offs)
+        del grads, middle, inputs, back, found  # To free the sorted rows.
+
+        # Back through the first projection, and its own gradients.
+        grads, d_low = _SortedRows(d_both), None
+        if needs.input:
+            back = layer.operands(
+                grads, _reversed_projection(gate_up), offs, scalings[0]
+            )
+            d_input = layer.back_to_tokens(index, None, **back, slots=slots)
+            d_low = back["low"]
+        elif needs.gate_up.lora_a:
+            d_low = layer.low_rank(grads, gate_up.lora_b, offs, scalings[0])
+        shape = groups, 2 * inner, hidden
+        d_gate_up = _empty_gradients(grad, gate_up, needs.gate_up, shape)
+        if needs.gate_up.weight:
+            operands = {"a": d_both, "b": input.index_select(0, sources[:, 0])}
+            layer.launch(self.plan_weight, **operands, offs=offs, out=d_gate_up.weight)
+        inputs = _SortedRows(_in_rows(input) if needs.gate_up.lora_a else None, sources)
+        self.fill_thin(d_gate_up, inputs, grads, gate_up_low, d_low, None, offs)
+        return _ExpertTensors(d_input, None, d_weights, d_gate_up, d_down).flat()
+
+    def fake(self, grad: Tensor, *arguments: Any) -> tuple:
+        _, _, weights, gate_up, down = _expert_tensors(arguments)
+        needs, (groups, hidden, inner) = (
+            _expert_tensors(arguments[-1]),
+            down.weight.shape,
         )
+        return _ExpertTensors(
+            grad.new_empty(grad.shape) if needs.input else None,
+            None,
+            weights.new_empty(weights.shape) if needs.weights else None,
+            _empty_gradients(grad, gate_up, needs.gate_up, (groups, 2 * inner, hidden)),
+            _empty_gradients(grad, down, needs.down, (groups, hidden, inner)),
+        ).flat()
 
-    def flops(
-        self,
-        grad: Tensor,
-        input: Any,
-        gate_up: Any,
-        down: Tensor,
-        index: Tensor,
-        *others: Any,
-    ) -> int:
-        needs_input, needs_gate_up, needs_down, _ = others[-1]
-        products = 1 + 2 * needs_input + 2 * needs_gate_up + needs_down
-        return 2 * index.numel() * math.prod(down.shape[1:]) * products
+    def flops(self, grad: Tensor, *arguments: Any) -> int:
+        """As torch counts them, so a bias has none."""
+        _, index, _, gate_up, down = _expert_tensors(arguments)
+        needs, (_, hidden, inner) = _expert_tensors(arguments[-1]), down.weight.shape
+
+        def products(given: Any, needs: Any, needs_input: bool, n: int, k: int) -> int:
+            along_n = (needs_input or needs.lora_a) + needs.lora_b
+            along_k = needs_input + needs.lora_a
+            thin = _expert_rank(given) * (along_n * n + along_k * k)
+            return (needs_input + needs.weight) * n * k + thin
+
+        total = products(gate_up, needs.gate_up, needs.input, 2 * inner, hidden)
+        total += products(down, needs.down, True, hidden, inner)
+        return 2 * index.numel() * total

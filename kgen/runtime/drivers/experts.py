@@ -2,65 +2,43 @@
 
 The tokens' choices are sorted by expert. Sorted row i is choice slots[i] of token
 sources[i]. The first product gathers the tokens and applies the gate, the second
-scatters its rows, and _combine_kernel sums each token's.
+scatters its rows, and _combine_kernel sums each token's. An adapter's first product,
+`low`, comes before its weight's, whose K loop then adds the second.
 """
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from kgen.runtime.kernels.experts import _combine_kernel
-from kgen.runtime.launch.arguments import _ByPointer, _ByTma, _tma_can_load
-from kgen.runtime.launch.groups import _Groups, _in_rows
-from kgen.runtime.launch.machine import _machine
-from kgen.runtime.launch.plan import (
-    _may_approximate,
-    _Module,
-    _Plan,
+from kgen.runtime.drivers.expert_arguments import (
+    _EXPERT_SCHEMA,
+    _expert_tensors,
+    _ExpertWeight,
 )
+from kgen.runtime.kernels.experts import _combine_kernel
+from kgen.runtime.launch.arguments import _Argument
+from kgen.runtime.launch.experts import _alone_on_an_sm, _ExpertProduct
+from kgen.runtime.launch.groups import _in_rows
+from kgen.runtime.launch.machine import _machine
+from kgen.runtime.launch.plan import _may_approximate, _Module, _Plan
 from kgen.runtime.launch.product import _choose, _Product
 from kgen.runtime.launch.running import _run_plan
+from kgen.runtime.launch.thin_groups import _thin_rows
 from kgen.runtime.planner.problems import _rounded
 from kgen.runtime.planner.tiles import _Tile
-from kgen.runtime.torch_ops.checks import (
-    _FLOATS,
-    _expect,
-    _expect_own_dtype,
-    _expect_shape,
-)
 from kgen.runtime.torch_ops.gradients import _refuse_training
 from kgen.runtime.torch_ops.op import _Op
 
 
-def _check_experts(
-    module: _Module, input: Tensor, gate_up: Tensor, down: Tensor, index: Tensor,
-    weights: Tensor,
-) -> None:  # fmt: skip
-    function = module.function
-    if input.dim() != 2 or down.dim() != 3 or index.dim() != 2:
-        names, shapes = (
-            "input, down_weight and top_k_index",
-            "(T, H), (G, H, I) and (T, top)",
-        )
-        got = ", ".join(str(tuple(x.shape)) for x in (input, down, index))
-        raise RuntimeError(f"{function}: {names} must be {shapes}, got {got}")
-    (tokens, hidden), (groups, _, inner) = input.shape, down.shape
-    if groups >= 2**15:  # They are sorted as int16, in half the time.
-        raise RuntimeError(f"{function}: {groups} experts exceed the limit, 32767")
-    _expect_own_dtype(module, "input", input)
-    for name, x, dtypes, shape in (
-        ("down_weight", down, (input.dtype,), (groups, hidden, inner)),
-        ("gate_up_weight", gate_up, (input.dtype,), (groups, 2 * inner, hidden)),
-        ("top_k_index", index, (torch.int64, torch.int32), (tokens, index.shape[1])),
-        ("top_k_weights", weights, _FLOATS, (tokens, index.shape[1])),
-    ):
-        _expect(label := f"{function}: {name}", x, dtypes, input.device)
-        _expect_shape(label, x, shape)
+class _SortedRows(NamedTuple):
+    """Row i is matrix[sources[i]]. Without `sources`, the matrix is sorted itself."""
+
+    matrix: Any
+    sources: Tensor | None = None
 
 
 def _sort_choices(index: Tensor, groups: int) -> tuple[Tensor, Tensor]:
@@ -72,10 +50,21 @@ def _sort_choices(index: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     return slots.unsqueeze_(1), offs
 
 
-def _expert_flops(
-    input: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, *_: Any
-) -> int:
-    return 6 * index.numel() * math.prod(down.shape[1:])
+def _expert_rank(projection: _ExpertWeight) -> int:
+    return 0 if projection.lora_a is None else projection.lora_a.shape[1]
+
+
+def _expert_flops(*arguments: Any) -> int:
+    _, index, _, gate_up, down = _expert_tensors(arguments)
+    _, hidden, inner = down.weight.shape
+    products = 3 * hidden * inner
+    products += _expert_rank(gate_up) * (hidden + 2 * inner)
+    products += _expert_rank(down) * (hidden + inner)
+    return 2 * index.numel() * products
+
+
+def _gate_arguments(has_form: bool, interleaved: bool) -> dict[str, Any]:
+    return {"form": _Argument("form") if has_form else None, "INTERLEAVED": interleaved}
 
 
 class _ExpertLayer:
@@ -87,9 +76,11 @@ class _ExpertLayer:
         self.module, self.float32 = module, float32
         self.gate_kernel, self.down_kernel = gate, down
 
-    def launch(self, make_plan: Callable, *options: Any, **tensors: Any) -> dict:
+    def launch(
+        self, make_plan: Callable, *options: Any, form: Any = None, **tensors: Any
+    ) -> dict:
         tf32 = self.float32 is not None and _machine.allows_tf32()
-        return _run_plan(make_plan, tensors, (*options, tf32), {})
+        return _run_plan(make_plan, tensors, (*options, tf32), {"form": form})
 
     def choose(self, product: _Product, tf32: bool) -> _Tile:
         if self.float32:
@@ -97,40 +88,36 @@ class _ExpertLayer:
         return _choose(product).tile
 
     def plan_gate(
-        self, a: Tensor, b: Tensor, offs: Tensor, sources: Tensor, out: Tensor,
-        gate: Any, up: Any, tf32: bool,
+        self, a: Tensor, b: Tensor, low: Any, lora: Any, bias: Any, offs: Tensor,
+        sources: Tensor, out: Tensor, gate: Any, up: Any, has_form: bool,
+        interleaved: bool, tf32: bool,
     ) -> _Plan:  # fmt: skip
-        plan = _Plan(self.module, a.device)
-        if (groups := _Groups(plan, a, b, offs, len(sources))).is_empty:
+        plan, inner = _Plan(self.module, a.device), out.shape[1]
+        groups = _ExpertProduct(plan, a, b, low, lora, offs, sources, not interleaved)
+        if groups.is_empty:
             return plan
         product = groups.describe({"out": out, "gate": gate, "up": up}, a.itemsize)
-        # One load takes both halves, which must then be rows. Pointers gather `a`.
-        halves = b.mT.unflatten(1, (2, groups.n // 2))
-        copies = False, not _tma_can_load(halves)
-        product.problem = product.problem._replace(copies=copies)
-        # Gathered rows take one more buffer, so two large programs do not fit an SM.
-        product.tiles = tuple(x for x in product.tiles if not (x.tma and x.per_sm > 1))
+        _alone_on_an_sm(product)
         tile = self.choose(product, tf32)
-        width = tile.n // 2
-        own: dict[str, Any] = {"left": _ByPointer("a", a), "sources": sources}
-        own |= {"N": groups.n // 2, "WIDTH": width}
-        own["STRIP"] = min(product.problem.strip(tile), width)
+        own = _gate_arguments(has_form, interleaved) | {"sources": sources}
+        if not interleaved:  # A tile takes half of its columns from each half.
+            own |= {"N": inner, "WIDTH": tile.n // 2}
+        own["bias"] = None if bias is None else bias[:, None]
+        own["STRIP"] = min(product.problem.strip(tile), tile.n // 2)
         own["FAST"] = _may_approximate(plan, a.dtype)
-        if tile.tma:
-            own["right"] = _ByTma(
-                "b", halves.shape, halves.stride(), [1, 2, width, tile.k]
-            )
         groups.launch(product, tile, self.gate_kernel, **own)
         return plan
 
     def plan_down(
-        self, a: Tensor, b: Tensor, offs: Tensor, slots: Tensor, out: Tensor, tf32: bool
-    ) -> _Plan:
+        self, a: Tensor, b: Tensor, low: Any, lora: Any, bias: Any, offs: Tensor,
+        slots: Tensor, out: Tensor, tf32: bool,
+    ) -> _Plan:  # fmt: skip
         plan = _Plan(self.module, a.device)
-        if not (groups := _Groups(plan, a, b, offs, len(a))).is_empty:
+        if not (groups := _ExpertProduct(plan, a, b, low, lora, offs)).is_empty:
             product = groups.describe({}, a.itemsize)  # TMA cannot scatter `out`.
             tile = self.choose(product, tf32)
-            groups.launch(product, tile, self.down_kernel, slots=slots, out=out)
+            own = {"bias": bias, "slots": slots, "out": out}
+            groups.launch(product, tile, self.down_kernel, **own)
         return plan
 
     def plan_combine(
@@ -145,48 +132,69 @@ class _ExpertLayer:
         plan.launch(_combine_kernel, programs, {}, BM=rows, BN=cols, **sizes, **tensors)
         return plan
 
+    def low_rank(
+        self, rows: _SortedRows, thin: Tensor, offs: Tensor, scaling: float
+    ) -> Tensor:
+        """The rows times their experts' matrix of `thin`, and times `scaling`."""
+        matrix, sources = rows
+        height = len(matrix if sources is None else sources)
+        low = matrix.new_empty(height, thin.shape[2])
+        return _thin_rows(self.module, matrix, thin, offs, low, sources, None, scaling)
+
     def back_to_tokens(
-        self, rows: Tensor, weight: Tensor, offs: Tensor, slots: Tensor, index: Tensor,
-        weights: Tensor | None,
-    ) -> Tensor:  # fmt: skip
-        """Multiplies sorted rows by their experts' weight, and sums each token's."""
-        parts = rows.new_empty(*index.shape, weight.shape[2])
-        out = parts.flatten(0, 1)
-        self.launch(self.plan_down, a=rows, b=weight, offs=offs, slots=slots, out=out)
+        self, index: Tensor, weights: Tensor | None, **operands: Any
+    ) -> Tensor:
+        """Multiplies the operands of plan_down, and sums each token's rows."""
+        parts = operands["a"].new_empty(*index.shape, operands["b"].shape[2])
+        self.launch(self.plan_down, **operands, out=parts.flatten(0, 1))
         tensors = {"parts": parts.transpose(0, 1), "index": index, "weights": weights}
-        return _run_plan(self.plan_combine, tensors, (len(offs),), {})["out"]
+        return _run_plan(self.plan_combine, tensors, (len(operands["b"]),), {})["out"]
 
-    def run(
-        self, input: Tensor, gate_up: Tensor, down: Tensor, index: Tensor,
-        weights: Tensor, keep: bool,
-    ) -> tuple:  # fmt: skip
+    def operands(
+        self, rows: _SortedRows, projection: _ExpertWeight, offs: Tensor, scaling: float
+    ) -> dict[str, Any]:
+        """Those that both products start with. This launches the adapter's first."""
+        (weight, bias, lora_a, lora_b), low, lora = projection, None, None
+        if lora_a is not None:
+            low, lora = self.low_rank(rows, lora_a.mT, offs, scaling), lora_b.mT
+        found = {"a": rows.matrix, "b": weight.mT, "low": low, "lora": lora}
+        return found | {"bias": bias, "offs": offs}
+
+    def run(self, *arguments: Any) -> tuple:
         """The result, and what backward needs. Only with `keep` is there a gate."""
-        slots, offs = _sort_choices(index, len(down))
-        middle = input.new_empty(len(slots), down.shape[2])
+        input, index, weights, gate_up, down = _expert_tensors(arguments)
+        scalings, form, interleaved, keep = arguments[-4:]
+        groups, _, inner = down.weight.shape
+        slots, offs = _sort_choices(index, groups)
+        tokens = _SortedRows(_in_rows(input), slots // max(index.shape[1], 1))
+        middle = input.new_empty(len(slots), inner)
         gate, up = (torch.empty_like(middle) if keep else None for _ in range(2))
-        self.launch(
-            self.plan_gate, a=_in_rows(input), b=gate_up.mT, offs=offs,
-            sources=slots // max(index.shape[1], 1), out=middle, gate=gate, up=up,
-        )  # fmt: skip
-        out = self.back_to_tokens(middle, down.mT, offs, slots, index, weights)
-        return out, gate, up, slots, offs
 
-    def fake(
-        self, input: Tensor, gate_up: Tensor, down: Tensor, index: Tensor,
-        weights: Tensor, keep: bool,
-    ) -> tuple:  # fmt: skip
-        rows, (groups, _, inner) = index.numel(), down.shape
+        first = self.operands(tokens, gate_up, offs, scalings[0])
+        self.launch(
+            self.plan_gate, bool(form), interleaved, form=tuple(form), **first,
+            sources=tokens.sources, out=middle, gate=gate, up=up,
+        )  # fmt: skip
+        second = self.operands(_SortedRows(middle), down, offs, scalings[1])
+        out = self.back_to_tokens(index, weights, **second, slots=slots)
+        return out, gate, up, slots, offs, first["low"], second["low"]
+
+    def fake(self, *arguments: Any) -> tuple:
+        input, index, _, gate_up, down = _expert_tensors(arguments)
+        rows, (groups, _, inner), keep = index.numel(), down.weight.shape, arguments[-1]
         gate, up = (input.new_empty(rows, inner) if keep else None for _ in range(2))
         slots = index.new_empty(rows, 1, dtype=torch.int64)
         offs = index.new_empty(groups, dtype=torch.int32)
-        return input.new_empty(input.shape), gate, up, slots, offs
+        ranks = _expert_rank(gate_up), _expert_rank(down)
+        lows = [input.new_empty(rows, rank) if rank else None for rank in ranks]
+        return input.new_empty(input.shape), gate, up, slots, offs, *lows
 
 
 def _experts_op(layer: _ExpertLayer, gradients: Any = None) -> _Op:
     """`gradients` is an _ExpertGradients, if the module can train."""
     schema = (
-        "(Tensor input, Tensor gate_up, Tensor down, Tensor index, Tensor weights, "
-        "bool keep) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+        f"({_EXPERT_SCHEMA}, float[] scalings, float[] form, bool interleaved, "
+        "bool keep) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
     )
     save, derivative = None, functools.partial(_refuse_training, layer.module)
     if gradients:

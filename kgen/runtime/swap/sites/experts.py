@@ -2,105 +2,121 @@
 
 import functools
 import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kgen.runtime.swap.calls import _obstacle, _Swap
+from kgen.runtime.swap.expert_gates import _ExpertGate, _gate_of_experts, _GateTrace
 from kgen.runtime.swap.layers import _own_forward, _Unfit
 from kgen.runtime.swap.reads import _change, _probing, _Reads, _Record
 from kgen.runtime.swap.sites.site import _rows_at, _Site
-from kgen.runtime.swap.tracing import (
-    _ACTIVATIONS,
-    _OTHER_ACTIVATION,
-    _activation,
-    _probe_values,
-    _Trace,
-)
 
 # transformers' own ways to compute experts. Any other was chosen on purpose.
 _IMPLEMENTATIONS = None, "auto", "eager", "grouped_mm", "batched_mm"
 _EXPERT_LAYOUT = {
     "has_gate": (True, "its experts have no gate"),
-    "has_bias": (False, "its experts have a bias"),
-    "is_transposed": (False, "its weights are transposed"),
-    "is_concatenated": (True, "its weights are interleaved"),
     "has_post_expert_norm": (False, "a norm follows each expert"),
 }
+_EXPERT_WEIGHTS = "gate_up_proj", "down_proj"
+_EXPERT_BIASES = "gate_up_proj_bias", "down_proj_bias"
 
 
-def _gate_activation(trace: _Trace) -> str:
-    apply_gate = trace.record.read("_apply_gate")
-    with trace:
-        result = apply_gate(trace.opaque("gate_up", None))
-    if not (found := _activation(result, *_probe_values(1).chunk(2, -1))):
-        raise _Unfit(_OTHER_ACTIVATION)
-    return found
+class _ExpertsForm(NamedTuple):
+    gate: _ExpertGate
+    has_bias: bool
+    is_transposed: bool  # Whether it stores its weights as (G, K, N).
 
 
-def _matches_experts(record: _Record, activation: str) -> bool:
+def _matches_experts(record: _Record, form: _ExpertsForm) -> bool:
     """Runs the class's own loop over tiny experts, on small tokens and on huge ones."""
     on_cpu: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
     random = torch.Generator().manual_seed(0)
     draw = functools.partial(torch.randn, generator=random, **on_cpu)
     groups, width = record.target.num_experts, 8
-    gate_up, down = draw(groups, 4, width), draw(groups, width, 2)
-    record.stand_ins.update(gate_up_proj=gate_up, down_proj=down, hidden_dim=width)
+    weights = draw(groups, 4, width), draw(groups, width, 2)
+    biases = [draw(x.shape[:2]) * form.has_bias for x in weights]
+    stored = [x.mT if form.is_transposed else x for x in weights]
+    record.stand_ins.update(zip(_EXPERT_WEIGHTS, stored, strict=True), hidden_dim=width)
+    if form.has_bias:
+        record.stand_ins.update(zip(_EXPERT_BIASES, biases, strict=True))
     x = draw(16, width) * torch.logspace(-3, 12, 16, **on_cpu)[:, None]
-    weights, index = draw(16, 1), torch.arange(16, device="cpu")[:, None] % groups
+    routing, index = draw(16, 1), torch.arange(16, device="cpu") % groups
     loop = inspect.unwrap(record.method("forward").__func__)  # The eager way.
-    result = loop(record.recorder, x, index, weights)
+    result = loop(record.recorder, x, index[:, None], routing)
 
-    gate, up = (gate_up[index[:, 0]] @ x[..., None]).chunk(2, 1)
-    gated = _ACTIVATIONS[activation](gate) * up
-    expected = (down[index[:, 0]] @ gated)[..., 0] * weights
-    scale = (gate * up).abs().amax(1)
-    return bool(((result - expected).abs() <= 1e-5 * scale).all())
+    def project(which: int, rows: Tensor) -> Tensor:
+        return (weights[which][index] @ rows[..., None])[..., 0] + biases[which][index]
+
+    gated, sizes = form.gate.of(project(0, x))
+    scale = sizes.amax(1, keepdim=True) + form.has_bias
+    return bool(((result - project(1, gated) * routing).abs() <= 1e-5 * scale).all())
 
 
-def _probe_experts(module: Any, training: bool) -> tuple[str, _Reads]:
-    """Its activation, and what that depends on."""
-    trace = _Trace(module, training)
+def _probe_experts(module: Any, training: bool) -> tuple[_ExpertsForm, _Reads]:
+    """What it computes, and what that depends on."""
+    trace = _GateTrace(module, training)
+    said = functools.partial(getattr, trace.record.recorder)
     for name, (wanted, reason) in _EXPERT_LAYOUT.items():
-        if getattr(trace.record.recorder, name, wanted) != wanted:
+        if said(name, wanted) != wanted:
             raise _Unfit(reason)
-    names = {name for name, _ in module.named_parameters()}
-    if names != {"gate_up_proj", "down_proj"} or not hasattr(module, "_apply_gate"):
+    has_bias = bool(said("has_bias", False))
+    names = {*_EXPERT_WEIGHTS, *(_EXPERT_BIASES if has_bias else ())}
+    has_others = {name for name, _ in module.named_parameters()} != names
+    if has_others or not hasattr(module, "_apply_gate"):
         raise _Unfit("its experts go round transformers' interface")
-    activation = _gate_activation(trace)
-    if not _matches_experts(trace.record, activation):
+    gate = _gate_of_experts(trace)
+    form = _ExpertsForm(gate, has_bias, bool(said("is_transposed", False)))
+    if not _matches_experts(trace.record, form):
         raise _Unfit("it computes more than gated experts")
-    return activation, trace.record.finished()
+    return form, trace.record.finished()
 
 
 @dataclass(frozen=True)
 class _Experts(_Site):
     """transformers' gated experts, with their weights stacked."""
 
+    form: _ExpertsForm
     in_evaluation: _Reads
     in_training: _Reads
 
     arguments = 3
 
     @classmethod
-    def find(cls, module: Any, itemsize: int) -> _Site | None:
+    def find(cls, module: Any, itemsize: int) -> "_Experts | None":
         is_named = hasattr(module, "_apply_gate") or "Expert" in type(module).__name__
         if not is_named or next(module.parameters(recurse=False), None) is None:
             return None
         with _probing():
-            activation, in_evaluation = _probe_experts(module, training=False)
+            form, in_evaluation = _probe_experts(module, training=False)
             other, in_training = _probe_experts(module, training=True)
-        if other != activation:
-            raise _Unfit("it has several kinds of activation")
-        forward = _own_forward(module)
-        return cls(f"experts_{activation}", forward, in_evaluation, in_training)
+        if other != form:
+            raise _Unfit("it has another gate in training")
+        kind, forward = f"experts_{form.gate.activation}", _own_forward(module)
+        return cls(kind, forward, form, in_evaluation, in_training)
 
     def rows_needed(self, module: Any, width: int) -> int:
         return _rows_at(width, 2048)
 
-    def obstacle(self, swap: _Swap, module: Any, *inputs: Any) -> str | None:
+    def weights(self, module: Any) -> list[Tensor]:
+        """Both, as (G, N, K)."""
+        stored = module.gate_up_proj, module.down_proj
+        return [x.mT if self.form.is_transposed else x for x in stored]
+
+    def keywords(self, module: Any) -> dict[str, Any]:
+        gate = self.form.gate
+        found = dict(zip(gate._fields[1:], gate[1:], strict=True))
+        if self.form.has_bias:
+            found["gate_up_bias"] = module.gate_up_proj_bias
+            found["down_bias"] = module.down_proj_bias
+        return found
+
+    def obstacle(
+        self, swap: _Swap, module: Any, *inputs: Any, adapters: Sequence[Tensor] = ()
+    ) -> str | None:
         x, index, weights = inputs
         if module.config._experts_implementation not in _IMPLEMENTATIONS:
             return f"its config asks for {module.config._experts_implementation}"
@@ -109,10 +125,15 @@ class _Experts(_Site):
         reads = self.in_training if module.training else self.in_evaluation
         if reason := _change(module, reads):
             return reason
-        return _obstacle(swap.dtypes, x, module.gate_up_proj, module.down_proj)
+        names = _EXPERT_WEIGHTS + (_EXPERT_BIASES if self.form.has_bias else ())
+        held = [getattr(module, name) for name in names]
+        return _obstacle(swap.dtypes, x, *held, adapters=adapters)
 
     def fused(self, swap: _Swap, module: Any, *inputs: Any) -> Tensor:
+        return self.run(swap.kernels[self.kind], module, inputs)
+
+    def run(self, kernel: Callable, module: Any, inputs: tuple, **more: Any) -> Tensor:
         x, index, weights = inputs
-        experts = module.gate_up_proj, module.down_proj
         weights = weights if weights.dtype == x.dtype else weights.float()
-        return swap.kernels[self.kind](x, *experts, index, weights).to(x.dtype)
+        tensors = x, *self.weights(module), index, weights
+        return kernel(*tensors, **self.keywords(module), **more).to(x.dtype)
