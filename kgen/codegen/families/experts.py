@@ -9,7 +9,7 @@ from kgen.spec import interface
 from kgen.spec.variant import Spec
 
 _GATHERED = "_rows_of(left, sources, end, m, TILE.m)"
-_BOTH_HALVES = "_gate_and_up({}, group, n, N, WIDTH, INTERLEAVED)"
+_BOTH_HALVES = "_gate_and_up({}, group, n, WIDTH, INTERLEAVED)"
 _INTERLEAVED = Parameter("INTERLEAVED", "constant")
 
 

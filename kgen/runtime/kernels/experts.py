@@ -24,18 +24,18 @@ def _rows_of(matrix, rows, end, m, ROWS):
 
 
 @triton.jit
-def _gate_and_up(weight, group, n, N, WIDTH, INTERLEAVED):
+def _gate_and_up(weight, group, n, WIDTH, INTERLEAVED):
     """A view for one tile: WIDTH columns of the gate, and then the same of `up`."""
     if INTERLEAVED:  # Any run of its columns has both.
         return _pick(weight, group)
     elif isinstance(weight, tl.tensor_descriptor):
         return weight, group, 0  # Its blocks have both halves.
     else:
-        base, height, _, row_stride, col_stride = _pick(weight, group)
-        i = tl.arange(0, 2 * WIDTH)[None, :]
+        base, height, both, row_stride, col_stride = _pick(weight, group)
+        i, half = tl.arange(0, 2 * WIDTH)[None, :], both // 2
         cols = n + i % WIDTH
-        base += (cols + i // WIDTH * N).to(tl.int64) * col_stride
-        return base, height, tl.where(cols < N, 2**31 - 1, 0), row_stride, 0
+        base += (cols + i // WIDTH * half).to(tl.int64) * col_stride
+        return base, height, tl.where(cols < half, 2**31 - 1, 0), row_stride, 0
 
 
 @triton.jit
@@ -77,7 +77,7 @@ def _through_gate_form(d_gates, d_ups, gates, ups, form):
 @triton.jit
 def _plus_gate_bias(acc, m, n, bias, group, INTERLEAVED):
     """It is (G, 1, 2I), and so is read as one row of the weight."""
-    view = _gate_and_up(bias, group, n, bias[2] // 2, acc.shape[1] // 2, INTERLEAVED)
+    view = _gate_and_up(bias, group, n, acc.shape[1] // 2, INTERLEAVED)
     return _plus_row(acc, m, n, view, 0)
 
 

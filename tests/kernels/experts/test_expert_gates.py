@@ -77,7 +77,7 @@ def test_a_limit_stops_inf_and_passes_nan():
     assert result[0].isfinite().all() and result[1].isnan().all()
 
 
-def test_odd_sizes():
+def test_transposed_weights_of_odd_sizes():
     check(as_gpt_oss(9, 3, 1, 13, 67), **OSS_GATE)
 
 

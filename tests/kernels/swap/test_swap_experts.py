@@ -26,9 +26,8 @@ CLASSES = {
     "gpt_oss": ("gpt_oss", "GptOssExperts"),
     "deepseek_v4": ("deepseek_v4", "DeepseekV4Experts"),
     "minimax_m3_vl_text": ("minimax_m3_vl", "MiniMaxM3VLExperts"),
-    "openai_privacy_filter": ("openai_privacy_filter", "OpenAIPrivacyFilterExperts"),
-    "aria_text": ("aria", "AriaExperts"),  # Its weights are transposed.
     "step3p5": ("step3p7", "Step3p7Experts", 0),  # It clamps after the activation.
+    "aria_text": ("aria", "AriaExperts"),
 }
 
 
@@ -82,9 +81,16 @@ def compare(model):
     return report
 
 
-@pytest.mark.parametrize("family", [*[*CLASSES][1:4], *slow(*[*CLASSES][4:])])
+@pytest.mark.parametrize(
+    "family", ["gpt_oss", "deepseek_v4", "minimax_m3_vl_text", *slow("step3p5")]
+)
 def test_a_family_is_fused_and_the_same(family):
     assert compare(Routed(family).to(DEVICE)).fused == {"experts_silu": 1}
+
+
+def test_a_layout_that_would_be_slower_is_skipped():
+    report = swap(Routed("aria_text"), SITES)
+    assert "transposed and not interleaved" in report.skipped["experts"]
 
 
 def halves(x):

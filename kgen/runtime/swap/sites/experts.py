@@ -70,6 +70,8 @@ def _probe_experts(module: Any, training: bool) -> tuple[_ExpertsForm, _Reads]:
         raise _Unfit("its experts go round transformers' interface")
     gate = _gate_of_experts(trace)
     form = _ExpertsForm(gate, has_bias, bool(said("is_transposed", False)))
+    if form.is_transposed and not gate.interleaved:  # Kernels load those one by one.
+        raise _Unfit("its weights are transposed and not interleaved, which is slow")
     if not _matches_experts(trace.record, form):
         raise _Unfit("it computes more than gated experts")
     return form, trace.record.finished()
