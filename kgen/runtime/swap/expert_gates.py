@@ -34,17 +34,15 @@ class _ExpertGate(NamedTuple):
     alpha: float
     up_offset: float
 
-    def factors(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        gate = gate.clamp(max=self.gate_limit or math.inf)
-        up = up.clamp(-(self.up_limit or math.inf), self.up_limit)
-        return gate, up + self.up_offset
-
     def of(self, both: Tensor) -> tuple[Tensor, Tensor]:
         """Its result, and the size against which an error in that counts."""
-        halves = (
-            (both[..., ::2], both[..., 1::2]) if self.interleaved else both.chunk(2, -1)
-        )
-        gate, up = self.factors(*halves)
+        if self.interleaved:
+            gate, up = both[..., ::2], both[..., 1::2]
+        else:
+            gate, up = both.chunk(2, -1)
+        up_limit = self.up_limit or math.inf
+        gate = gate.clamp(max=self.gate_limit or math.inf)
+        up = up.clamp(-up_limit, up_limit) + self.up_offset
         result = _ACTIVATIONS[self.activation](self.alpha * gate) / self.alpha * up
         return result, torch.maximum(result.abs(), (gate * up).abs())
 

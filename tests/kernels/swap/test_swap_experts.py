@@ -38,14 +38,15 @@ class Routed(nn.Module):
         super().__init__()
         folder, name, *arguments = CLASSES[family]
         source = pytest.importorskip(f"transformers.models.{folder}.modeling_{folder}")
-        if not hasattr(getattr(source, name, None), "_apply_gate"):
-            pytest.skip(f"this transformers has no stacked {name}")
+        cls = getattr(source, name, None)
+        if not (hasattr(cls, "_apply_gate") and hasattr(cls.forward, "__wrapped__")):
+            pytest.skip(f"in this transformers, {name} lacks the interface of experts")
         if family not in transformers.CONFIG_MAPPING:
             pytest.skip(f"this transformers has no {family}")
         config = tiny_config(family, **{"swiglu_limits": [7.0, 7.0]} if arguments else {})
         config._experts_implementation = "eager"
         torch.manual_seed(0)
-        self.experts = getattr(source, name)(config, *arguments)
+        self.experts = cls(config, *arguments)
         for x in self.parameters():
             nn.init.normal_(x)
 
@@ -91,6 +92,12 @@ def test_a_family_is_fused_and_the_same(family):
 def test_a_layout_that_would_be_slower_is_skipped():
     report = swap(Routed("aria_text"), SITES)
     assert "transposed and not interleaved" in report.skipped["experts"]
+
+
+def test_experts_with_no_config_are_skipped():
+    model = Routed("deepseek_v4")
+    del model.experts.config
+    assert swap(model, SITES).skipped == {"experts": "its experts go round transformers' interface"}
 
 
 def halves(x):

@@ -66,7 +66,7 @@ def _probe_experts(module: Any, training: bool) -> tuple[_ExpertsForm, _Reads]:
     has_bias = bool(said("has_bias", False))
     names = {*_EXPERT_WEIGHTS, *(_EXPERT_BIASES if has_bias else ())}
     has_others = {name for name, _ in module.named_parameters()} != names
-    if has_others or not hasattr(module, "_apply_gate"):
+    if has_others or not (hasattr(module, "_apply_gate") and hasattr(module, "config")):
         raise _Unfit("its experts go round transformers' interface")
     gate = _gate_of_experts(trace)
     form = _ExpertsForm(gate, has_bias, bool(said("is_transposed", False)))
