@@ -105,6 +105,21 @@ def _shape(layer: Any, layout: str | None = None, halved: bool = False) -> Case:
     return Case(1, n // 2 if halved else n, k, layout=layout, bias=bias)
 
 
+def _experts_shape(module: Any, site: _Experts) -> Case:
+    groups, hidden, inner = site.weights(module)[1].shape
+    tops = [getattr(module.config, name, None) for name in _TOP_NAMES]
+    top = next((x for x in tops if isinstance(x, int)), 1)
+    gate, has_bias, is_transposed = site.form
+    given = ["gate_up_bias", "down_bias"] if has_bias else []
+    if gate.gate_limit or gate.up_limit or gate.alpha != 1 or gate.up_offset:
+        given.append("limits")
+    if gate.interleaved:
+        given.append("interleaved")
+    if is_transposed:
+        given.append("transposed")
+    return Case(1, inner, hidden, groups, "NT", top=top, given=" ".join(given) or None)
+
+
 def _shapes(model: Any, found: _Found) -> Iterator[tuple[str, Case | None]]:
     """Each call that the site makes, after the kind of its module."""
     module, site = found.module, found.site
@@ -118,10 +133,7 @@ def _shapes(model: Any, found: _Found) -> Iterator[tuple[str, Case | None]]:
     elif isinstance(site, _SpelledOutNorm):
         yield site.kind, None
     elif isinstance(site, _Experts):
-        groups, hidden, inner = module.down_proj.shape
-        tops = [getattr(module.config, name, None) for name in _TOP_NAMES]
-        top = next((x for x in tops if isinstance(x, int)), 1)
-        yield site.kind, Case(1, inner, hidden, batch=groups, top=top, layout="NT")
+        yield site.kind, _experts_shape(module, site)
     elif isinstance(site, _Mlp):
         for step in site.in_evaluation.steps:
             if isinstance(step, _Fusion):

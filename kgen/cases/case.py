@@ -26,7 +26,7 @@ class Case:
     bias: str | None = None
     suite: str | None = None
     top: int | None = None  # The experts that each token chooses. Their count is the batch.
-    given: str | None = None  # For the shim of mlp or qkv: what the call holds.
+    given: str | None = None  # For the shim of mlp, qkv or experts: what the call holds.
     origin: str = field(default="", compare=False)  # Where it was written, for messages.
 
     @property

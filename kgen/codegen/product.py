@@ -186,17 +186,23 @@ class GroupedProduct:
     right: str = "_pick(right, group)"
     reads: tuple[str, ...] = ()  # What those take, besides the operands.
     along_k: bool = False  # Whether the groups divide K, and not M.
+    ends_by_group: bool = False  # Whether its ending reads something of the group's own.
+    # A tile's views of an adapter's `low` and `lora`, which are the first steps of its K loop.
+    adapter: tuple[str, str] | None = None
 
     @property
     def place(self) -> list[str]:
         """What its ending knows of a tile's group."""
-        return ["group"] if self.along_k else ["end"]
+        if self.along_k:
+            return ["group"]
+        return ["group", "end"] if self.ends_by_group else ["end"]
 
     @property
     def parameters(self) -> list[str]:
-        variables = ["left", "right", "table", *self.reads, "out", *self.ending.variables]
+        thin, first_step = (["low", "lora"], ["FIRST_K"]) if self.adapter else ([], [])
+        variables = ["left", "right", *thin, "table", *self.reads, "out", *self.ending.variables]
         sizes = ["M", "N"] if self.along_k else ["N", "K"]
-        constants = ["TILE", "WIDTH", "STRIP", *self.ending.constants, "PDL"]
+        constants = ["TILE", "WIDTH", "STRIP", *first_step, *self.ending.constants, "PDL"]
         return [*variables, *sizes, *as_constants(constants)]
 
     @property

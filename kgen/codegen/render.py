@@ -49,7 +49,7 @@ def render_shim(spec: Spec) -> str:
         module_facts=shim.module_facts(spec),
         family=family,
         family_facts=shim.family_facts(spec),
-        families=[family, shim.ADAPTER] if spec.lora else [family],
+        families=[family, shim.ADAPTER] if spec.lora and not spec.op.own_kind else [family],
         example_flags=shim.example_flags(spec),
         engine_version=_hash(_shim_engine()) if spec.shared else "",
     )

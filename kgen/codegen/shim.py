@@ -39,7 +39,16 @@ _GROUPED_AXES = {
     "TH": "MK",
     "G 2I H": "BWK",
     "GHI": "BKN",
-    "T top": "MT",
+}
+# The other float tensors of experts. R is an adapter's rank.
+_OF_EXPERTS = {
+    "top_k_weights": "MT",
+    "gate_up_bias": "BW",
+    "down_bias": "BK",
+    "gate_up_lora_a": "BRK",
+    "gate_up_lora_b": "BWR",
+    "down_lora_a": "BRN",
+    "down_lora_b": "BKR",
 }
 # For each kind of weight, what may share a scale. The first is what `quantize` gives.
 _SCALE_CHOICES = {
@@ -123,7 +132,7 @@ def _operands(spec: Spec) -> dict[str, str]:
         return block_shim.weights(spec)
     others = {*INDICES, *_inputs(spec)}
     found = {name: _shim_axes(spec, axes) for name, axes in spec.op.tensors if name not in others}
-    if spec.lora:
+    if spec.lora and not spec.op.own_kind:
         found |= {"lora_a": "RK", "lora_b": "NR"}
     return found
 
@@ -134,7 +143,8 @@ def _inputs(spec: Spec) -> dict[str, str]:
     if op.is_block:
         return block_shim.other_tensors(spec)
     if op.family == "experts":
-        return {"top_k_weights": _shim_axes(spec, dict(op.tensors)["top_k_weights"])}
+        shapes = interface.shapes(spec)
+        return {name: axes for name, axes in _OF_EXPERTS.items() if name in shapes}
     if spec.epilogue is None or op.gated:  # The caller passes no gate.
         return {}
     if op.expression:  # An op's own input is a vector, where a user's row is (M, 1).

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kgen.cases.jobs import Job
 from kgen.measure import blocks
-from kgen.measure.groups import draw_choices, draw_offsets
+from kgen.measure.groups import ADAPTER_AXES, draw_choices, draw_offsets
 from kgen.measure.quantised import quantised
 from kgen.spec.ops import INDICES
 from kgen.spec.variant import DTYPES
@@ -47,7 +47,8 @@ def operands(job: Job) -> list[Operand]:
         return [Operand(*each) for each in blocks.operand_axes(job).items()]
     if op.family == "experts":
         axes = "mk", "bwk", "bkn", "mt", "mt"
-        return [Operand(*each) for each in zip(op.operands, axes, strict=True)]
+        found = [Operand(*each) for each in zip(op.operands, axes, strict=True)]
+        return found + [Operand(*each) for each in ADAPTER_AXES.items() if job.spec.lora]
     if op.grouped:
         mat_b = Operand("mat_b", "bkn", layout[1] == "T")
         return [Operand("mat_a", "mk", layout[0] == "T"), mat_b, Operand("offs", "b")]

@@ -21,6 +21,7 @@ SITES = {
     "capped_log_probs": "linear_log_probs --name capped_log_probs "
     "--epilogue 'cap * tanh(scale * x)' --input cap:scalar --input scale:scalar",
     **{f"experts_{name}": f"experts --activation {name}" for name in ACTIVATIONS},
+    **{f"experts_{name}_lora": f"experts --activation {name} --lora" for name in ACTIVATIONS},
     **{f"gated_{name}": f"swiglu --activation {name}" for name in ACTIVATIONS},
     **{f"linear_{name}": f"linear --activation {name}" for name in ACTIVATIONS},
     "unaligned": "linear",

@@ -39,7 +39,7 @@ SPEC_PARAMETERS: list[click.Parameter] = [
         metavar="KIND",
         help=f"For linear: a quantised weight with scales. One of {', '.join(WEIGHTS)}.",
     ),
-    click.Option(["--lora"], is_flag=True, help="For linear: add a low-rank adapter's term."),
+    click.Option(["--lora"], is_flag=True, help="Add the terms of low-rank adapters."),
     click.Option(["--backward/--no-backward"], default=True, help="Include autograd (default)."),
     click.Option(
         ["--batch-invariant"],

@@ -72,6 +72,11 @@ def test_a_llama_gets_its_modules_a_swap_and_its_shapes(adopt, kgen):
             "--no-lora",
             "loss log_probs experts_silu block rope norm",
         ),
+        (
+            LLAMA | {"model_type": "gpt_oss", "num_local_experts": 6, "num_experts_per_tok": 2},
+            "",
+            "loss log_probs experts_silu experts_silu_lora lora rope norm",
+        ),
         (LLAMA | {"model_type": "olmo2"}, "--no-lora", "loss log_probs mlp_silu rope norm"),
         (GPT2, "--dtype FP16", "loss log_probs linear_gelu_tanh unaligned lora"),
         (
@@ -94,7 +99,11 @@ def test_each_case_fits_a_module_and_each_module_a_case(adopt, config, flags, si
     targets = [Target(Path(spec.name), spec) for spec in {*adoption().modules.values()}]
     sheet = read_sheet(Path("app/cases.csv"))
     assert not sheet.ignored_columns and plan_jobs(targets, sheet.cases)[1] == []
-    if "experts_silu" in sites:
+    if config.get("model_type") == "gpt_oss":
+        assert "gate_up_bias down_bias limits interleaved transposed" in {
+            x.given for x in sheet.cases
+        }
+    elif "experts_silu" in sites:
         assert "6x8192x32x64x2" in [case.shape for case in sheet.cases]
 
 

@@ -45,14 +45,17 @@ def test_torchs_own_passes_and_a_fault_in_any_result_fails(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["mlp", "qkv", "mlp --lora", "qkv --lora"])
-def test_the_command_measures_a_blocks_op(kgen, fake_gpu, command):
+@pytest.mark.parametrize("command", ["mlp", "qkv", "mlp --lora", "qkv --lora", "experts --lora"])
+def test_the_command_measures_an_op_of_several_layers(kgen, fake_gpu, command):
     kgen(f"emit {command} --no-shim -o .")
-    kgen(f"bench {next(Path().glob('*.py'))} --shape 24,96,32 --backward --json out.json")
+    shape = "4,24,96,32,2" if "experts" in command else "24,96,32"
+    kgen(f"bench {next(Path().glob('*.py'))} --shape {shape} --backward --json out.json")
     assert [case["error"] for case in json.loads(Path("out.json").read_text())["cases"]] == [None]
 
 
-@pytest.mark.parametrize("command, shape", [case[:2] for case in CASES[1:]])
+@pytest.mark.parametrize(
+    "command, shape", [*(case[:2] for case in CASES[1:]), ("experts --lora", "4,24,8,16,2")]
+)
 def test_the_baseline_that_is_timed_computes_the_same(job_of, command, shape):
     job = job_of(command, shape)
     tensors = make_inputs(job)

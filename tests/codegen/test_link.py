@@ -41,6 +41,7 @@ COMMANDS = [
     "grouped_mm --dtype any --no-backward",
     "experts --dtype any --activation gelu",
     "experts --no-backward",
+    "experts --lora",
 ]
 
 

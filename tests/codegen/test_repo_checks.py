@@ -28,6 +28,7 @@ OWN_KINDS = [
     "grouped_mm --dtype any --cpu torch --name groups_with_a_name_that_breaks_lines",
     "grouped_mm --dtype fp32 --no-backward",
     "experts",
+    "experts --lora --dtype any --cpu torch",
     "experts --dtype any --activation gelu --cpu torch",
     "experts --dtype fp16 --activation relu --no-backward",
     "experts --dtype fp32 --activation gelu_tanh --name experts_with_a_name_that_breaks_lines",

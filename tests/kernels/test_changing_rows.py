@@ -36,6 +36,13 @@ def experts(module, m):
     return module.experts(new(m, K), *weights, index, new(m, 2))
 
 
+def experts_lora(module, m):
+    weights, index = (frozen(8, 2 * N, K), frozen(8, K, N)), new(m, 2, dtype=torch.int64)
+    given = {"gate_up_lora_a": new(8, 16, K), "gate_up_lora_b": new(8, 2 * N, 16)}
+    given |= {"down_lora_a": new(8, 16, N), "down_lora_b": new(8, K, 16), "down_bias": new(8, K)}
+    return module.experts_lora(new(m, K), *weights, index, new(m, 2), **given)
+
+
 def loss(module, m):
     return module.linear_cross_entropy(new(m, K), new(N, K), new(m, dtype=torch.int64))
 
@@ -76,6 +83,7 @@ PROGRAMS = {
         lambda x, m: x.grouped_mm(new(m, K), new(8, K, N), offs=new(8, dtype=torch.int32)),
     ),
     "experts": ("experts", experts),
+    "experts with lora": ("experts --lora", experts_lora),
     "mlp": ("mlp --lora", mlp),
     "qkv": ("qkv", qkv),
 }

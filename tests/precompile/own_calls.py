@@ -56,5 +56,18 @@ def experts(module, g, t, i, h, top, index=torch.int64, weights=None, frozen=(),
     _train(module.experts, tensors, top_k_index=torch.arange(t * top, dtype=index).view(t, top) % g)
 
 
+def experts_of_gpt_oss(module, g, t, i, h, top, frozen=(), **ranks):
+    """`ranks` are by the weights' names."""
+    shapes = {"input": (t, h), "gate_up_weight": (g, 2 * i, h), "down_weight": (g, h, i)}
+    shapes |= {"top_k_weights": (t, top), "gate_up_bias": (g, 2 * i), "down_bias": (g, h)}
+    for name, rank in ranks.items():
+        _, n, k = shapes[f"{name}_weight"]
+        shapes |= {f"{name}_lora_a": (g, rank, k), f"{name}_lora_b": (g, n, rank)}
+    tensors = _new(frozen, **shapes)
+    tensors |= {name: _transposed(tensors[name]) for name in ("gate_up_weight", "down_weight")}
+    index, function = torch.arange(t * top).view(t, top) % g, getattr(module, module.__all__[-1])
+    _train(function, tensors, top_k_index=index, up_limit=7.0, alpha=1.702, interleaved=True)
+
+
 def _transposed(x):
     return x.detach().mT.contiguous().mT.requires_grad_(x.requires_grad)

@@ -36,6 +36,7 @@ COMMANDS = [
     "linear_log_probs",
     "grouped_mm",
     "experts",
+    "experts --lora",
     "mlp",
     "mlp --lora",
     "qkv",
@@ -70,4 +71,4 @@ def family_of(name):
     facts, (file, class_name) = _ModuleFacts(**shim.module_facts(spec)), shim.family(spec)
     source = importlib.import_module(f"kgen.runtime.precompile.families.{file}")
     family = getattr(source, class_name)(facts, **shim.family_facts(spec))
-    return _AdapterFamily(facts, family) if spec.lora else family
+    return _AdapterFamily(facts, family) if spec.lora and not spec.op.own_kind else family

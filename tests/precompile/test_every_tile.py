@@ -105,6 +105,28 @@ def experts(module):
     train(module.experts(trained(S, S), *weights, index, trained(S, 2)))
 
 
+def experts_of_gpt_oss(function, trains, **adapters):
+    weights = new(4, S, 2 * S, trains=trains).mT, new(4, S, S, trains=trains).mT
+    tensors = trained(S, S), *weights, torch.zeros(S, 2, dtype=torch.int64), trained(S, 2)
+    biases = {"gate_up_bias": trained(4, 2 * S), "down_bias": trained(4, S)}
+    train(function(*tensors, **biases, **adapters, gate_limit=7.0, interleaved=True))
+
+
+def experts_with_limits(module):
+    experts_of_gpt_oss(module.experts, trains=True)
+    weights, index = (new(4, 2 * S, S), new(4, S, S)), torch.zeros(S, 2, dtype=torch.int64)
+    bias = new(4, 2 * S)
+    train(module.experts(trained(S, S), *weights, index, new(S, 2), gate_up_bias=bias, alpha=2))
+
+
+def experts_with_adapters(module):
+    given = {"gate_up_lora_a": trained(4, RANK, S), "gate_up_lora_b": trained(4, 2 * S, RANK)}
+    given |= {"down_lora_a": trained(4, RANK, S), "down_lora_b": trained(4, S, RANK)}
+    weights, index = (new(4, 2 * S, S), new(4, S, S)), torch.zeros(S, 2, dtype=torch.int64)
+    train(module.experts_lora(trained(S, S), *weights, index, trained(S, 2), **given))
+    experts_of_gpt_oss(module.experts_lora, trains=False, **given)
+
+
 def adapters(**layers):
     found = {f"{name}_lora_a": trained(RANK, S) for name in layers}
     return found | {f"{name}_lora_b": trained(rows, RANK) for name, rows in layers.items()}
@@ -189,6 +211,8 @@ CASES = {
     ),
     "log-probabilities": Case("linear_log_probs", log_probs, may_spill=True),
     "experts": Case("experts", experts, may_spill=True),
+    "experts with limits": Case("experts", experts_with_limits, may_spill=True),
+    "experts with lora": Case("experts --lora", experts_with_adapters, may_spill=True),
     "mlp": Case("mlp", mlp, may_spill=True),
     "mlp with lora": Case("mlp --lora", mlp_with_adapters, may_spill=True),
     "qkv with lora": Case("qkv --lora", qkv),

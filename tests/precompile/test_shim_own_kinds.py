@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from own_calls import experts, grouped_mm, loss
+from own_calls import experts, experts_of_gpt_oss, grouped_mm, loss
 from shim_modules import emitted
 from shim_probes import launched, planned
 
@@ -64,6 +64,22 @@ def assert_exact(apart, path, name, shape, flags, keywords):
 def test_flags_describe_the_call(apart, case):
     name, flags, keywords = CASES[case]
     assert_exact(apart, name, name, SHAPES[name], flags, keywords)
+
+
+@pytest.mark.parametrize(
+    "name, flags, ranks",
+    [
+        (EXPERTS, {}, {}),
+        ("experts_lora_bf16", {"rank": 8}, {"gate_up": 8, "down": 8}),
+        ("experts_lora_bf16", {"rank": 32, "given": ["down_lora"]}, {"down": 32}),
+    ],
+)
+def test_flags_describe_a_call_of_gpt_oss(apart, name, flags, ranks):
+    given = ["gate_up_bias", "down_bias", "limits", "interleaved", "transposed"]
+    both = TOP | {"frozen": ["gate_up_weight", "down_weight"] if ranks else []}
+    flags = flags | both | {"given": given + flags.get("given", [])}
+    program = partial(each_size, experts_of_gpt_oss, SHAPES[EXPERTS], both | ranks)
+    assert plan(apart, name, SHAPES[EXPERTS], **flags) == apart(launched, name, program)
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ COMMANDS = [
     f"linear --weights int4 --lora {EPILOGUE}",
     *(f"{op} --dtype any --cpu torch" for op in ("addmm", "swiglu", "mul_relu")),
     *(f"{op} --dtype any --cpu torch" for op in ("grouped_mm", "experts")),
-    *(f"{op} --lora --dtype any --cpu torch" for op in ("mlp", "qkv")),
+    *(f"{op} --lora --dtype any --cpu torch" for op in ("mlp", "qkv", "experts")),
     "linear --shared",
 ]
 # The released modules imported these, so no release has taken one as a --name.

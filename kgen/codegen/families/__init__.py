@@ -34,4 +34,4 @@ FAMILIES: dict[str, Callable[[Spec], Any]] = {
 
 
 def family_of(spec: Spec) -> str:
-    return "lora" if spec.lora and not spec.op.is_block else spec.op.family
+    return "lora" if spec.lora and not spec.op.own_kind else spec.op.family

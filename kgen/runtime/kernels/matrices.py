@@ -29,10 +29,19 @@ def _load(matrix, row, col, ROWS, COLS, T: tl.constexpr = False):
         if tl.minimum(row, col) < 0:  # Step -1 of K reads the adapter's first block.
             chosen = matrix[1]
         row, col = tl.maximum(row, -row - ROWS), tl.maximum(col, -col - COLS)
-        return chosen.load([col, row] if T else [row, col])
+        block = chosen.load(matrix[2:] + ((col, row) if T else (row, col)))
+        return block.reshape(COLS if T else ROWS, ROWS if T else COLS)
     elif isinstance(matrix[0], tl.tensor_descriptor):  # With its leading coordinates.
         block = matrix[0].load(matrix[1:] + ((col, row) if T else (row, col)))
         return block.reshape(COLS if T else ROWS, ROWS if T else COLS)
+    elif len(matrix) == 2:  # An operand and its adapter, by pointers.
+        is_adapter, chosen = tl.minimum(row, col) < 0, ()
+        for i in tl.static_range(len(matrix[0])):
+            chosen += (tl.where(is_adapter, matrix[1][i], matrix[0][i]),)
+        row = tl.where(row < 0, -row - ROWS, row)
+        col = tl.where(col < 0, -col - COLS, col)
+        pointers, inside = _locate(chosen, row, col, ROWS, COLS)
+        return tl.load(pointers, inside, 0)
     else:
         pointers, inside = _locate(matrix, row, col, ROWS, COLS)
         return tl.load(pointers, inside, 0)

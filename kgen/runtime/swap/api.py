@@ -23,6 +23,7 @@ from kgen.runtime.swap.report import _Report
 from kgen.runtime.swap.saving import _save_as_compressed
 from kgen.runtime.swap.sites.block import _Block
 from kgen.runtime.swap.sites.experts import _Experts
+from kgen.runtime.swap.sites.experts_lora import _ExpertsLora
 from kgen.runtime.swap.sites.lora import _Lora
 from kgen.runtime.swap.sites.loss import _head_name, _Loss
 from kgen.runtime.swap.sites.mlp import _Mlp
@@ -37,8 +38,8 @@ from kgen.runtime.swap.trl_head import _TrlHead, _trls_forward
 
 # The first of these that knows a module has it.
 _KINDS_OF_SITE = (
-    _Block, _Quantised, _Lora, _Unaligned, _Experts, _WholeMlp, _Mlp, _Rope,
-    _SpelledOutNorm, _Loss,
+    _Block, _Quantised, _ExpertsLora, _Lora, _Unaligned, _Experts, _WholeMlp, _Mlp,
+    _Rope, _SpelledOutNorm, _Loss,
 )  # fmt: skip
 
 

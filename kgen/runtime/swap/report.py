@@ -41,11 +41,13 @@ def _grouped(entries: dict[str, str]) -> dict[str, str]:
 def _outside_blocks(sites: dict[str, str]) -> dict[str, str]:
     """Without the parts that serve only what their block leaves."""
     blocks = tuple(f"{name}." for name, kind in sites.items() if kind == "block")
-    return {
-        name: kind
-        for name, kind in sites.items()
-        if not name.startswith(blocks) or kind.startswith("experts")
-    }
+
+    def is_part(name: str, kind: str) -> bool:
+        is_wrapped = name.endswith(".base_layer")  # By peft's adapter.
+        is_own_site = kind.startswith("experts") and not is_wrapped
+        return name.startswith(blocks) and not is_own_site
+
+    return {name: kind for name, kind in sites.items() if not is_part(name, kind)}
 
 
 @dataclass(repr=False)

@@ -24,7 +24,7 @@ SAMPLE = {
     "minicpm3": {"loss", "gated_silu"},  # It scales the head's input.
     "mamba": {"loss"},  # It does shift, and reads its head's weight.
     "bert": {"loss", "linear_gelu"},  # Its head is nested, and has a bias.
-    "gpt_oss": {"loss"},  # Its experts have a bias and a clamp.
+    "gpt_oss": {"loss", "experts_silu"},  # Its experts have a bias and a clamp.
     "arcee": {"loss", "linear_relu_squared"},
 }
 # Its model gives some blocks None for their tables, which no swap can know ahead of the call.
