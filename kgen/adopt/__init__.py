@@ -1,1 +1,1 @@
-"""Finds what a transformers model needs, for `kgen adopt`."""
+"""Finds what a model needs, for `kgen adopt`."""

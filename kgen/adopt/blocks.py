@@ -1,6 +1,6 @@
 """The cases of a block's ops. Their column `given` tells a shim what the calls hold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kgen.cases.case import Case
@@ -17,7 +17,7 @@ def calls_of(block: Any, site: _Block) -> Iterator[tuple[str, Case]]:
     qkv, projection = _gather_first_half(block, first)
     queries, keys, _ = first.heights
     given = [*_optional(qkv), *_optional(projection), "residual"]
-    given += _head_sizes(first.head_dim, keys // first.head_dim, first.rotated)
+    given += head_sizes(first.head_dim, keys // first.head_dim, first.rotated)
     given += ["centered"] if first.norms[0].kind.centered else []
     yield "block", Case(1, queries, qkv.tensors()["q_weight"].shape[1], given=" ".join(given))
 
@@ -42,15 +42,19 @@ def rope_case(attention: Any, site: _Rope) -> Case | None:
     if not (config and isinstance(size, int) and isinstance(heads, int)):
         return None
     keys = getattr(config, "num_key_value_heads", None) or heads
-    given = ["rope", *_head_sizes(size, keys, _table_width(attention))]
+    given = ["rope", *head_sizes(size, keys, _table_width(attention))]
     given += ["interleaved"] if site.rotation.interleaved else []
     return Case(1, heads * size, config.hidden_size, given=" ".join(given))
 
 
 def _optional(call: _Gathered) -> list[str]:
-    return [name for name in call.tensors() if name not in _OF_EVERY_CALL]
+    return optional_tensors(call.tensors())
 
 
-def _head_sizes(size: int, keys: int, rotated: int) -> list[str]:
+def optional_tensors(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name not in _OF_EVERY_CALL]
+
+
+def head_sizes(size: int, keys: int, rotated: int) -> list[str]:
     tables = ["cos", "sin", f"rotated={rotated}"] if rotated else []
     return [*tables, f"head_dim={size}", f"kv_heads={keys}"]

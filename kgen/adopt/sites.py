@@ -10,7 +10,7 @@ from kgen.adopt import blocks
 from kgen.cases.case import NO_BIAS, Case
 from kgen.runtime.swap.api import _find, _Found, _width
 from kgen.runtime.swap.blocks.gathering import _gather_mlp
-from kgen.runtime.swap.layers import _is_linear, _weight
+from kgen.runtime.swap.layers import _is_linear, _is_model, _weight
 from kgen.runtime.swap.quantising import _find_quantisable, _Quantising
 from kgen.runtime.swap.report import _outside_blocks
 from kgen.runtime.swap.sites.block import _Block
@@ -39,6 +39,13 @@ class Findings:
         self.shapes.setdefault(kind, []).extend(shapes)
         self.min_rows[kind] = min(min_rows, self.min_rows.get(kind, min_rows))
 
+    def include(self, other: "Findings", prefix: str = "") -> None:
+        """Adds those of another model, whose names get the prefix."""
+        for own, theirs in (self.sites, other.sites), (self.skipped, other.skipped):
+            own |= {f"{prefix}.{name}".strip("."): value for name, value in theirs.items()}
+        for kind, shapes in other.shapes.items():
+            self.add(kind, shapes, other.min_rows[kind])
+
 
 class _Quantised(torch.nn.Module):
     """All that `_find` needs of a quantised layer: it holds a tensor, and is no linear layer."""
@@ -52,7 +59,7 @@ def find(model: Any, dtype: str, weights: Weights | None, lora: bool) -> Finding
     findings, width = Findings(), _width(model)
     quantised = _note_quantised(findings, model, weights) if weights else {}
     if lora:
-        head = model.get_output_embeddings()
+        head = model.get_output_embeddings() if _is_model(model) else None
         adaptable = [x for x in model.modules() if _is_linear(x) and x is not head]
         if weights and quantised:
             shapes = [_shape(layer, "NT") for layer in quantised.values()]

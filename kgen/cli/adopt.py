@@ -1,36 +1,43 @@
 """The `kgen adopt` command."""
 
-import keyword
-import os
-import sys
-from importlib.machinery import PathFinder
+import shlex
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from kgen.adopt.imports import Importing
 from kgen.cases.case import parse_size
 from kgen.cli.found import folder_option, force_option, report_written
-from kgen.errors import UsageError
+from kgen.errors import Refusal, UsageError
 from kgen.measure import machine
-from kgen.spec.adoption import SITES, Adoption
+from kgen.spec.adoption import Adoption, in_order
 from kgen.spec.flags import make_spec
 from kgen.spec.weights import WEIGHTS
 from kgen.vendor import adopted
 from kgen.vendor.folder import Folder
 
 if TYPE_CHECKING:
+    from kgen.adopt.script.learning import Lesson
     from kgen.adopt.sites import Findings
 
 
 @click.command()
-@click.argument("model")
+@click.argument("words", metavar="MODEL | --script FILE [-- ARGS]", nargs=-1)
+@click.option(
+    "--script",
+    metavar="FILE",
+    type=click.Path(exists=True, dir_okay=False),
+    help="Learn the model from a run of this script, and write a patch for what swap cannot reach.",
+)
 @folder_option
 @click.option(
     "--dtype",
     metavar="DTYPE",
     help="The one that products run in, so autocast's if that is on: bf16, fp16, fp32, or any "
-    "for all three. The default is the config's, but bf16 for fp32 without --weights.",
+    "for all three. The default is the run's or the config's, but bf16 for a config in fp32 "
+    "without --weights.",
 )
 @click.option(
     "--weights", metavar="KIND", help=f"Also quantise linear layers. One of {', '.join(WEIGHTS)}."
@@ -39,36 +46,91 @@ if TYPE_CHECKING:
 @click.option(
     "--tokens",
     metavar="RANGE",
-    help="The tokens in a call, for cases.csv, such as 1-8192. The default is what swap fuses.",
+    help="The tokens in a call, for cases.csv, such as 1-8192. The default is the run's, "
+    "or else what swap fuses.",
 )
+@click.option("--cpu", metavar="torch", help="Let the modules run CPU tensors through torch.")
+@click.option("--shim/--no-shim", default=True, help="Write the precompile shims (default).")
 @force_option
 def adopt(
-    model: str,
+    words: tuple[str, ...],
+    script: str | None,
     folder: Path,
     dtype: str | None,
     weights: str | None,
     lora: bool,
     tokens: str | None,
+    cpu: str | None,
+    shim: bool,
     force: bool,
 ) -> None:
-    """Write the modules that a transformers model gains from, and swap.py to use them.
+    """Write the modules that a model gains from, and swap.py to use them.
 
-    MODEL is a folder, a config file or a name on the hub. Only its config is read.
+    MODEL is a model of transformers or diffusers: a folder, a config file or a name on the hub.
+    Only its config is read. For a model of your own, give its training script.
     """
-    flags = make_spec("linear", dtype="bf16" if dtype is None else dtype, weights=weights)
+    flags = make_spec("linear", dtype="bf16" if dtype is None else dtype, weights=weights, cpu=cpu)
     counts = None if tokens is None else _parse_tokens(tokens)
-    machine.require_packages("adopting", ["torch", "transformers"], extra="adopt")
+    _check_words(words, script, weights)
+    lesson = None
+    if script:
+        machine.require_packages("adopting", ["torch", "triton"], extra="adopt")
+        importing = Importing(folder, Path(script).resolve().parent)
+        lesson = _learn(script, words, importing, force)
+        findings, usual, counts = lesson.findings, lesson.seen.dtype, counts or lesson.tokens
+    else:
+        importing = Importing(folder, Path.cwd())
+        built, usual = _build(words[0], is_quantised=bool(weights))
+        from kgen.adopt import sites
 
-    from kgen.adopt import sites, table
-    from kgen.adopt.model import build, usual_dtype
+        findings = sites.find(built, flags.dtype if dtype else usual, flags.weights, lora)
 
-    built = build(model)
-    dtype = usual_dtype(built, is_quantised=bool(weights)) if dtype is None else flags.dtype
-    findings = sites.find(built, dtype, flags.weights, lora)
-    adoption = Adoption(dtype, tuple(site for site in SITES if site in findings.shapes))
-    _show_findings(type(built).__name__, findings, adoption)
-    cases = table.cases_text(adoption, findings, counts)
-    _show_written(adopted.write(adoption, cases, folder, force=force), folder)
+    from kgen.adopt import table
+
+    dtype = flags.dtype if dtype else usual
+    adoption = Adoption(dtype, in_order(findings.shapes), cpu=flags.cpu, shim=shim)
+    if not script:
+        _show_findings(type(built).__name__, findings, adoption)
+    cases, patch = table.cases_text(adoption, findings, counts), lesson.patch if lesson else ""
+    _show_written(adopted.write(adoption, cases, folder, force=force, patch=patch), folder)
+    _show_next_steps(importing, script, has_patch=bool(patch))
+
+
+def _check_words(words: tuple[str, ...], script: str | None, weights: str | None) -> None:
+    if script and weights:
+        raise UsageError("--weights needs a model's config, so give MODEL in place of --script")
+    if not script and len(words) != 1:
+        raise UsageError("Give one MODEL, or --script FILE with the script's arguments after --")
+    if not script and words[0].endswith(".py"):
+        raise UsageError(f"{words[0]} is no config. Write --script {words[0]}")
+
+
+def _build(name: str, is_quantised: bool) -> tuple[Any, str]:
+    """The model of a config, and the dtype of its products."""
+    machine.require_packages("adopting", ["torch"], extra="adopt")
+    from kgen.adopt import diffusers_model
+
+    if config := diffusers_model.config_of(name):
+        return diffusers_model.build(config, name), "bf16"  # Such a config names no dtype.
+    machine.require_packages("adopting", ["transformers"], extra="adopt")
+    from kgen.adopt import model
+
+    built = model.build(name)
+    return built, model.usual_dtype(built, is_quantised)
+
+
+def _learn(script: str, args: tuple[str, ...], importing: Importing, force: bool) -> "Lesson":
+    from kgen.adopt.script import learning, summary
+
+    lesson = learning.learn(script, args, importing, partial(click.echo, err=True))
+    for line in *summary.table(lesson, importing.folder / adopted.PATCH), *summary.verdict(lesson):
+        click.echo(line)
+    if lesson.check.has_failed and not force:
+        raise Refusal(
+            "The two runs differ by more than rounding should, so nothing was written. If the "
+            "script draws numbers that its seeds do not fix, fix them, or add --force."
+        )
+    return lesson
 
 
 def _parse_tokens(text: str) -> range:
@@ -122,28 +184,15 @@ def _show_written(written: adopted.Written, folder: Path) -> None:
         click.echo(f"swap.py no longer uses {path}.")
     for path in Folder(folder).unused:
         click.echo(f"Nothing needs {path} any more, so you may delete it.")
+
+
+def _show_next_steps(importing: Importing, script: str | None, has_patch: bool) -> None:
+    if has_patch:
+        patch = importing.folder / adopted.PATCH
+        click.echo(f"Wrote {patch}. Read it, and then run:")
+        click.echo(f"  git apply {shlex.quote(str(patch))}")
     click.echo("In your code:")
-    for line in *_import_lines(folder), "print(swap(model))":
+    lines = importing.lines("swap", Path(script).resolve() if script else None)
+    for line in *lines, "print(swap(model))":
         click.echo(f"  {line}")
 
-
-def _import_lines(folder: Path) -> list[str]:
-    """What imports swap.py in a program that runs from the current folder."""
-    parts = Path(os.path.relpath(folder)).parts
-    are_names = all(part.isidentifier() and not keyword.iskeyword(part) for part in parts)
-    if are_names and not _is_hidden(parts):
-        return [f"from {'.'.join([*parts, 'swap'])} import swap"]
-    return ["import sys", f"sys.path.append({str(folder)!r})", "from swap import swap"]
-
-
-def _is_hidden(parts: tuple[str, ...]) -> bool:
-    """Whether Python finds something else by one of these folders' names."""
-    if parts and parts[0] in sys.stdlib_module_names:
-        return True
-    search = [os.getcwd(), *sys.path]
-    for depth, part in enumerate(parts, 1):
-        found = PathFinder.find_spec(part, search)
-        search = list(found.submodule_search_locations or []) if found else []
-        if os.path.abspath(Path(*parts[:depth])) not in search:
-            return True
-    return False

@@ -2,16 +2,20 @@
 
 import csv
 import io
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kgen.cases.sheet import SCAN_COLUMNS
-from kgen.scan.rows import Row, Scan
+from kgen.scan.advice import command_for
+from kgen.scan.rows import Row, Scan, without_lines
 
 COLUMNS = ("op", "batch", "m", "n", "k", "layout", "dtype", "bias", *SCAN_COLUMNS)
 HEADER = ",".join(COLUMNS).encode()
 NUMBERS = ("share", "batch", "m", "n", "k", "count")
 MOST_ROWS = 40
+NO_GAIN = "torch is as fast on these, and nothing that follows them can be fused"
+ADOPT = "`kgen adopt --script` writes the fused modules for a model, and a patch that calls them."
 COMPILED = (
     "torch.compile rewrote some products, and may have hidden others. "
     "To see them as written, scan with TORCH_COMPILE_DISABLE=1."
@@ -22,7 +26,7 @@ def as_csv(rows: Sequence[Row]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
     writer.writeheader()
-    writer.writerows(map(_cells, rows))
+    writer.writerows(map(_cells, without_lines(rows)))
     return text.getvalue()
 
 
@@ -37,28 +41,32 @@ def _sections(rows: Sequence[Row]) -> list[list[str]]:
     total = sum(row.flops for row in rows)
     commands: Counter[str] = Counter()
     obstacles: Counter[str] = Counter()
+    level: Counter[str] = Counter()
     for row in rows:
         if row.obstacle:
             obstacles[f"{row.product.op}: {row.obstacle}"] += row.flops
+        elif command := command_for(row):
+            commands[command] += row.flops
         else:
-            commands[row.command] += row.flops
+            level[NO_GAIN] += row.flops
     calls = sum(row.count for row in rows)
     sections = [[f"Products: {calls:,}. FLOPs: {total:.3g}.", *_table(rows, total)]]
-    for title, shares in (("These serve them:", commands), ("Not served:", obstacles)):
+    titled = {"These would gain:": commands, "Leave to torch:": level, "Not served:": obstacles}
+    for title, shares in titled.items():
         if shares:
             lines = [f"{_share(flops, total):>6}  {text}" for text, flops in shares.most_common()]
             sections.append([title, *lines])
-    return sections
+    return [*sections, [ADOPT]] if any(row.fusion for row in rows) else sections
 
 
 def _table(rows: Sequence[Row], total: int) -> Iterator[str]:
-    names = ["share", *(name for name in COLUMNS if name != "flops")]
+    names = ["share", *(name for name in COLUMNS if name != "flops"), "line", "then"]
     table = [{name: name for name in names}]
-    table += [_cells(row) | {"share": _share(row.flops, total)} for row in rows[:MOST_ROWS]]
+    table += [_cells(row) | _for_the_screen(row, total) for row in rows[:MOST_ROWS]]
     widths = {name: max(len(cells[name]) for cells in table) for name in names}
     for cells in table:
         pad = {name: str.rjust if name in NUMBERS else str.ljust for name in names}
-        yield "  ".join(pad[name](cells[name], widths[name]) for name in names)
+        yield "  ".join(pad[name](cells[name], widths[name]) for name in names).rstrip()
     if rest := rows[MOST_ROWS:]:
         share = _share(sum(row.flops for row in rest), total)
         yield f"{share:>{widths['share']}}  in {len(rest):,} more. -o writes every row"
@@ -67,7 +75,12 @@ def _table(rows: Sequence[Row], total: int) -> Iterator[str]:
 def _cells(row: Row) -> dict[str, str]:
     values = row.product._asdict() | {"dtype": row.dtype, "grads": row.grads}
     values |= {"count": row.count, "flops": row.flops}
-    return {name: "" if value is None else str(value) for name, value in values.items()}
+    return {name: "" if values[name] is None else str(values[name]) for name in COLUMNS}
+
+
+def _for_the_screen(row: Row, total: int) -> dict[str, str]:
+    line = row.product.line.removeprefix(os.getcwd() + os.sep).rpartition(f"-packages{os.sep}")[2]
+    return {"share": _share(row.flops, total), "line": line, "then": row.fusion}
 
 
 def _share(flops: int, total: int) -> str:

@@ -2,12 +2,12 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kgen.cases.case import MAX_SIZE
-from kgen.spec.flags import DTYPE_ALIASES, canonical_command, make_spec
+from kgen.spec.flags import DTYPE_ALIASES
 from kgen.spec.ops import OPS
 from kgen.spec.variant import DTYPES
 
@@ -22,6 +22,7 @@ class Product(NamedTuple):
     dtype: str  # torch's name.
     bias: str
     grads: str  # Any of a, b and bias.
+    line: str  # As FILE:NUMBER.
 
     @property
     def flops(self) -> int:
@@ -40,6 +41,7 @@ class Row:
     count: int = 0
     flops: int = 0  # Of every call, and of every backward that ran.
     hidden_grads: bool = False  # It had a backward, but not one of torch's formulas.
+    fusion: str = ""  # What follows it, that a kernel could do too.
 
     @property
     def dtype(self) -> str:
@@ -68,12 +70,6 @@ class Row:
             return "kgen's groups divide M or K, not N"
         return None
 
-    @property
-    def command(self) -> str:
-        op = OPS[self.product.op]
-        bias = self.product.bias if op.scaled else None
-        return canonical_command(make_spec(op.name, bias=bias, dtype=self.dtype))
-
 
 class Scan(NamedTuple):
     rows: list[Row]  # The most FLOPs first.
@@ -83,19 +79,35 @@ class Scan(NamedTuple):
 def tally(events: Mapping[bytes, int]) -> Scan:
     rows: dict[Product, Row] = {}
     ownerless: Counter[Product] = Counter()
+    fusions: dict[Product, Counter[str]] = defaultdict(Counter)
     compiled = False
     for line, count in events.items():
-        event, fields, owner = json.loads(line)
+        event, fields, detail = json.loads(line)
         if event == "compiled":
             compiled = True
         elif event == "forward":
             _add_calls(rows, Product(**fields), count)
-        elif owner:
-            rows[Product(**owner)].flops += count * Product(**fields).flops
+        elif event == "fusion":
+            fusions[Product(**fields)][detail] += count
+        elif detail:
+            rows[Product(**detail)].flops += count * Product(**fields).flops
         else:
             ownerless[Product(**fields)] += count
     _place_by_sizes(rows, ownerless)
+    for product, seen in fusions.items():
+        rows[product].fusion = seen.most_common(1)[0][0]
     return Scan(sorted(rows.values(), key=lambda row: -row.flops), compiled)
+
+
+def without_lines(rows: Iterable[Row]) -> list[Row]:
+    """Joins the rows that differ only in their line."""
+    joined: dict[Product, Row] = {}
+    for row in rows:
+        product = row.product._replace(line="")
+        total = joined.setdefault(product, Row(product, hidden_grads=row.hidden_grads))
+        total.count += row.count
+        total.flops += row.flops
+    return sorted(joined.values(), key=lambda row: -row.flops)
 
 
 def _add_calls(rows: dict[Product, Row], product: Product, count: int) -> None:

@@ -1,6 +1,7 @@
 """What `kgen adopt` found in a model: all that is needed to write its swap.py again."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from kgen.errors import UsageError
@@ -34,8 +35,10 @@ SITES = {
     "rope": "qkv",
     "norm": "",
 }
+WIDE_SITES = tuple(site for site in SITES if site.removeprefix("lora_") not in WEIGHTS)
 _COMMAND = re.compile(
     rf"{ADOPT_COMMAND} --dtype (?P<dtype>\w+) --sites (?P<sites>[\w,]+) --cases (?P<cases>\w+)"
+    r"( --cpu (?P<cpu>torch))?(?P<no_shim> --no-shim)?"
 )
 _NO_SITES = "none"
 
@@ -45,6 +48,8 @@ class Adoption:
     dtype: str  # A key of DTYPES, or "any".
     sites: tuple[str, ...]  # Keys of SITES.
     cases: str = ""  # A checksum of cases.csv, which can hold no header of its own.
+    cpu: str | None = None  # This and the next are flags of its modules.
+    shim: bool = True
 
     @classmethod
     def parse(cls, command: str) -> "Adoption":
@@ -59,23 +64,34 @@ class Adoption:
             raise UsageError(f"--sites are among {', '.join(SITES)}; got {min(unknown)!r}.")
         if len(sites & WEIGHTS.keys()) > 1:
             raise UsageError(f"--sites may hold only one of {', '.join(WEIGHTS)}.")
-        return cls(found["dtype"], tuple(site for site in SITES if site in sites), found["cases"])
+        flags = found["cpu"], not found["no_shim"]
+        return cls(found["dtype"], in_order(sites), found["cases"], *flags)
 
     def after(self, earlier: "Adoption") -> "Adoption":
-        """Keeps the earlier kinds for MLPs that are now fused whole. Other models may need them."""
-        activations = [site.removeprefix("mlp_") for site in self.sites if site.startswith("mlp_")]
-        parts = {f"{kind}_{name}" for kind in ("gated", "linear") for name in activations}
-        sites = {*self.sites, *parts.intersection(earlier.sites)}
-        return replace(self, sites=tuple(site for site in SITES if site in sites))
+        """Keeps the earlier kinds and flags, since another model may use the folder.
+
+        Quantising is left out: it would change this model without being asked for.
+        """
+        kept = [site for site in earlier.sites if site in WIDE_SITES]
+        flags: dict = {"cpu": self.cpu or earlier.cpu, "shim": self.shim and earlier.shim}
+        return replace(self, sites=in_order({*self.sites, *kept}), **flags)
+
+    def with_flags(self, spec: Spec) -> Spec:
+        """A module's own flags stand, unless these were given."""
+        return replace(spec, cpu=self.cpu or spec.cpu, shim=self.shim and spec.shim)
 
     @property
     def command(self) -> str:
         sites = ",".join(self.sites) or _NO_SITES
-        return f"{ADOPT_COMMAND} --dtype {self.dtype} --sites {sites} --cases {self.cases}"
+        words = [ADOPT_COMMAND, f"--dtype {self.dtype} --sites {sites} --cases {self.cases}"]
+        words += [f"--cpu {self.cpu}"] if self.cpu else []
+        words += [] if self.shim else ["--no-shim"]
+        return " ".join(words)
 
     @property
     def modules(self) -> dict[str, Spec]:
-        return {site: module_for(site, self.dtype) for site in self.sites if SITES[site]}
+        specs = {site: module_for(site, self.dtype) for site in self.sites if SITES[site]}
+        return {site: self.with_flags(spec) for site, spec in specs.items()}
 
     @property
     def dtypes(self) -> tuple[str, ...]:
@@ -84,6 +100,15 @@ class Adoption:
     @property
     def weights(self) -> str | None:
         return next((site for site in self.sites if site in WEIGHTS), None)
+
+
+def in_order(sites: Collection[str]) -> tuple[str, ...]:
+    return tuple(site for site in SITES if site in sites)
+
+
+def site_of(kernel: str) -> str:
+    """The kind of site whose module has this kernel of swap.py."""
+    return kernel.replace("projection", "block")
 
 
 def module_for(site: str, dtype: str) -> Spec:

@@ -17,8 +17,10 @@ from torch.utils._pytree import tree_leaves
 
 from kgen.runtime.swap.layers import _is_from, _is_model, _own_forward, _Unfit
 from kgen.runtime.swap.reads import _op_name, _Probe, _probing, _Reads, _Record
+from kgen.runtime.swap.sites.site import _rows_at
 from kgen.runtime.swap.view import _view
 
+_MANY_LOGITS = 2**24  # With their copies and gradients, so many take 200 MB.
 _SCALINGS = {"mul": operator.mul, "rmul": operator.mul, "div": operator.truediv}
 _HARMLESS = "float", "to", "contiguous", "shape", "size", "dtype", "device"
 _EXPERT_COUNTS = (
@@ -27,6 +29,10 @@ _EXPERT_COUNTS = (
     "n_routed_experts",
     "moe_num_experts",
 )
+
+
+def _rows_for_a_loss(vocabulary: int, width: int) -> int:
+    return min(_rows_at(max(width, 1), 3072), _MANY_LOGITS // max(vocabulary, 1))
 
 
 class _AfterHead(NamedTuple):
@@ -40,6 +46,12 @@ class _AfterHead(NamedTuple):
         if self.cap is not None:
             return "capped_loss"
         return "loss" if self.scale == 1 else "scaled_loss"
+
+    @property
+    def inputs(self) -> dict[str, float]:
+        """Those of its kind's epilogue."""
+        scale = {} if self.kind == "loss" else {"scale": self.scale}
+        return scale if self.cap is None else scale | {"cap": self.cap}
 
     def then(self, op: str, others: tuple) -> "_AfterHead":
         if op in _HARMLESS:

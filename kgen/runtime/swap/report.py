@@ -57,6 +57,7 @@ class _Report:
     skipped: dict[str, str] = field(default_factory=dict)  # A module's name, and why.
     _limits: dict[str, int] = field(default_factory=dict)  # min_rows, by kind.
     _has_where: bool = False
+    _is_patched: bool = False  # Whether the model has the calls of adopt's patch.
 
     @property
     def fused(self) -> Counter[str]:
@@ -103,7 +104,7 @@ class _Report:
             lines.append(f"  {names}: {reason}")
         if self._swap.counts:
             lines += ["Calls", *self._calls()]
-        elif self.swapped:
+        elif self.swapped or self._is_patched:
             lines.append("No calls yet")
         if rows := self._swap.rows["all"]:
             lines.append(f"Padding: {self.rows_left_out:.0%} of {rows} rows left out")
@@ -123,17 +124,18 @@ class _Report:
                 yield f"  {kind}: 0 fused, so it never ran"
             for (each, reason), count in self.stepped_aside.items():
                 if each == kind:
-                    note = f" (min_rows is {limit})" if reason == _FEW_ROWS else ""
+                    has_note = reason == _FEW_ROWS and limit is not None
+                    note = f" (min_rows is {limit})" if has_note else ""
                     yield f"    {count} stepped aside: {reason}{note}"
 
     def _verdict(self) -> str | None:
         """One line, where little or nothing was fused."""
-        if not self.swapped and self.skipped:
-            return "This swap fuses nothing, for the reasons above."
-        if not self.swapped and self._has_where:
-            return "This swap fuses nothing, since `where` picked no site."
-        if not self.swapped:
-            return "This model has no site. `kgen scan` lists its products."
+        if not (self.swapped or self._is_patched or self._swap.counts):
+            if self.skipped:
+                return "This swap fuses nothing, for the reasons above."
+            if self._has_where:
+                return "This swap fuses nothing, since `where` picked no site."
+            return "This model has no site. `kgen adopt --script` finds what a patch fuses."
         # Norms are many, and gain little.
         aside = Counter(
             {x: n for x, n in self.stepped_aside.items() if x[0] not in _MINOR}

@@ -70,20 +70,21 @@ class _Event(NamedTuple):
     turn: int = 0
 
 
-def _is_opaque(child: nn.Module) -> bool:
-    holds = next(itertools.chain(child.parameters(), child.buffers()), None)
-    return holds is not None or isinstance(child, nn.Dropout | nn.Linear)
-
-
 class _Trace(_Probe):
     """Lists the events of a forward."""
 
-    def __init__(self, module: nn.Module, training: bool) -> None:
+    def __init__(self, module: nn.Module, training: bool, is_whole: bool = False):
+        """A kernel that takes the whole MLP calls no child, so it must know the rates."""
         super().__init__(module, training)
         self.events: list[_Event] = []
+        self.called = nn.Linear if is_whole else nn.Dropout | nn.Linear
+
+    def is_opaque(self, child: nn.Module) -> bool:
+        holds = next(itertools.chain(child.parameters(), child.buffers()), None)
+        return holds is not None or isinstance(child, self.called)
 
     def call(self, child: _Record, args: tuple, kwargs: dict) -> Any:
-        if not _is_opaque(child.target):
+        if not self.is_opaque(child.target):
             child.is_bypassed = True
             return super().call(child, args, kwargs)
         name = child.path[0]
@@ -162,7 +163,7 @@ class _Chain(NamedTuple):
 
 
 def _chain(module: Any, training: bool, takes_adapters: bool = False) -> _Chain:
-    trace, value = _Trace(module, training), _probe_values(0)
+    trace, value = _Trace(module, training, is_whole=takes_adapters), _probe_values(0)
     forward = trace.record.method("forward")
     with trace:
         end = _Event("end", [forward(value)], None)

@@ -4,17 +4,21 @@ It wraps torch's own kernels in the dispatcher, and so sees every thread. A torc
 one, and would change the results: under a mode, fast paths and torch.compile are switched off.
 """
 
+import functools
 import json
 import math
 import os
 import sys
+import sysconfig
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from runpy import run_path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 _C: Any = torch._C
 Kernel = Callable[..., Tensor]
@@ -36,6 +40,10 @@ OPS = {
     "baddbmm_": ("baddbmm", "bias a b"),
     "_grouped_mm": ("grouped_mm", "a b offs"),
 }
+ACTIVATIONS = "relu", "relu_", "gelu", "gelu_", "silu", "silu_"
+FOLDER = os.path.dirname(__file__)
+STDLIB = sysconfig.get_path("stdlib")
+TORCH = os.path.dirname(torch.__file__)
 # These come after autocast, and before `linear` falls apart into other ops.
 AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta")
 ALL_KEYS = _C._dispatch_keyset_full()
@@ -58,6 +66,17 @@ def describe(op: str, a: Tensor, b: Tensor, bias: Any = None, offs: Any = None) 
         "bias": "none" if bias is None else "column" if op == "linear" else bias_form(bias),
         "grads": " ".join(trained) if torch.is_grad_enabled() else "",
     }
+
+
+def line_of_caller(frame: Any) -> str:
+    """The innermost line that is neither torch's nor Python's."""
+    while frame:
+        file = frame.f_code.co_filename
+        is_standard = file.startswith(STDLIB) and "-packages" not in file
+        if not (is_standard or file.startswith((TORCH + os.sep, FOLDER, "<"))):
+            return f"{os.path.abspath(file)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
 
 
 def matrix_sizes(a: Tensor, b: Tensor) -> Product:
@@ -117,9 +136,19 @@ def hide_own_frames(error: BaseException) -> None:
         error.__traceback__ = error.__traceback__.tb_next
 
 
+def uncompiled(function: Callable) -> Callable:
+    """Or torch.compile would take it for a function of the script's."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
 class Recorder(threading.local):
     # While a product runs: the autograd nodes of the products that it is made of.
     nodes: list[Any] | None = None
+    # The last product that has no autograd graph to show what follows it, and its memory.
+    latest: tuple[Product, StorageWeakRef] | None = None
 
     def __init__(self, pipe: int) -> None:
         self.pipe = pipe
@@ -136,7 +165,7 @@ class Recorder(threading.local):
                     if self.nodes is not None and op != "linear" and result.grad_fn:
                         self.nodes.append(result.grad_fn)
                     if outermost:
-                        self.record(describe(op, **operands), sys._getframe().f_back)
+                        self.record(describe(op, **operands), result, sys._getframe().f_back)
                 return result
             except BaseException as error:
                 hide_own_frames(error)
@@ -145,11 +174,35 @@ class Recorder(threading.local):
                 if outermost:
                     self.nodes = None
 
-        # Or torch.compile would take the kernel for a function of the script's.
-        frames = _C._dynamo.eval_frame
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(kernel.__code__, skip)
-        return kernel
+        return uncompiled(kernel)
+
+    def watch_activation(self, name: str, original: Kernel) -> Kernel:
+        def kernel(keys: Any, x: Tensor, **keywords: Any) -> Tensor:
+            if self.latest and self.is_real({"x": x}):
+                with _C.DisableTorchFunction():
+                    if StorageWeakRef(x.untyped_storage()) == self.latest[1]:
+                        is_tanh = keywords.get("approximate") == "tanh"
+                        self.send("fusion", self.latest[0], "gelu_tanh" if is_tanh else name)
+            return original(keys & BELOW_BACKEND_SELECT, x, **keywords)
+
+        return uncompiled(kernel)
+
+    def watch_backward(self, original: Callable) -> Callable:
+        fusions = run_path(os.path.join(FOLDER, "fusions.py"))["fusions"]
+
+        @functools.wraps(original)
+        def backward(tensors: Any, *args: Any, **keywords: Any) -> None:
+            with _C.DisableTorchFunction():
+                roots = tensors if isinstance(tensors, list | tuple) else [tensors]
+                for product, fusion in fusions([getattr(x, "grad_fn", None) for x in roots]):
+                    self.send("fusion", product, fusion)
+            try:
+                original(tensors, *args, **keywords)
+            except BaseException as error:
+                hide_own_frames(error)
+                raise
+
+        return uncompiled(backward)
 
     def is_real(self, operands: dict[str, Any]) -> bool:
         if torch._guards.CompileContext.try_get():
@@ -158,7 +211,8 @@ class Recorder(threading.local):
         with _C.DisableTorchFunction():
             return all(x is None or is_dense(x) for x in operands.values())
 
-    def record(self, product: Product, caller: Any) -> None:
+    def record(self, product: Product, result: Tensor, caller: Any) -> None:
+        product["line"] = line_of_caller(caller)
         node = _C._current_autograd_node()
         # A hook, or a checkpoint that runs its forward again, has a Python frame of its own.
         by_formula = node and (caller is None or caller.f_code.co_name == "_engine_run_backward")
@@ -168,13 +222,15 @@ class Recorder(threading.local):
         else:
             self.send("forward", product, None)
             owner = product
+            memory = StorageWeakRef(result.untyped_storage())
+            self.latest = None if result.grad_fn else (product, memory)
         for own_node in self.nodes or ():
             own_node.metadata["kgen"] = owner
 
-    def send(self, event: str, product: Product | None, owner: Product | None) -> None:
+    def send(self, event: str, product: Product | None, detail: Product | str | None) -> None:
         """At once and in one write, so that a crash loses nothing and processes do not mix."""
         with suppress(OSError):  # This process has outlived the scan.
-            os.write(self.pipe, json.dumps([event, product, owner]).encode() + b"\n")
+            os.write(self.pipe, json.dumps([event, product, detail]).encode() + b"\n")
 
 
 def start(pipe: int) -> torch.library.Library:
@@ -190,6 +246,11 @@ def start(pipe: int) -> torch.library.Library:
             redispatch = overload._handle.redispatch_boxed
             kernel = recorder.watch(op, roles, redispatch, BELOW_BACKEND_SELECT)
             library.impl(overload, kernel, "BackendSelect", with_keyset=True)
+    for name in ACTIVATIONS:
+        overload = getattr(torch.ops.aten, name).default
+        kernel = recorder.watch_activation(name.rstrip("_"), overload._handle.redispatch_boxed)
+        library.impl(overload, kernel, "BackendSelect", with_keyset=True)
+    torch.autograd.backward = recorder.watch_backward(torch.autograd.backward)
     return library
 
 

@@ -41,15 +41,15 @@ from kgen.runtime.swap.logits import (
     _expect_stock_forward,
     _Finding,
     _probe_logits,
+    _rows_for_a_loss,
 )
 from kgen.runtime.swap.no_logits import _NO_LOGITS
 from kgen.runtime.swap.padding import _WithoutPads
 from kgen.runtime.swap.reads import _change
-from kgen.runtime.swap.sites.site import _NEW_FORWARD, _Owner, _rows_at, _Site
+from kgen.runtime.swap.sites.site import _NEW_FORWARD, _Owner, _Site
 from kgen.runtime.swap.view import _View, _view
 
 _LOSSES = "transformers.loss.loss_utils"
-_MANY_LOGITS = 2**24  # With their copies and gradients, so many take 200 MB.
 _SCRATCH_OF_A_FROZEN_HEAD = 2**28  # No gradient is then summed over the chunks.
 
 
@@ -153,7 +153,7 @@ class _Loss(_Site):
 
     def rows_needed(self, module: Any, width: int) -> int:
         vocabulary, _ = _sizes(_active_copy(_descendant(module, self.head)))
-        return min(_rows_at(width, 3072), _MANY_LOGITS // max(vocabulary, 1))
+        return _rows_for_a_loss(vocabulary, width)
 
     def finding(self, model: Any) -> _Finding:
         """What a probe finds in the model as it is now."""
@@ -346,10 +346,7 @@ class _LossCall:
 
     def cross_entropy(self, hidden: Tensor, target: Tensor, options: dict) -> Tensor:
         weight, ending = _weight(self.layer), self.ending
-        if ending.kind != "loss":
-            options["scale"] = ending.scale
-        if ending.cap is not None:
-            options["cap"] = ending.cap
+        options |= ending.inputs
         if not weight.requires_grad:
             options["max_scratch"] = _SCRATCH_OF_A_FROZEN_HEAD
         kernel = self.owner.swap.kernels[ending.kind]

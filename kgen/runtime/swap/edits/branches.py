@@ -1,0 +1,142 @@
+"""What a branch of a block does with its input, and what gives its result
+
+An attention takes masks, caches and tables, so no probe could run it. But its source
+shows, for every path at once, whether only its first layers read its input, and
+whether it ends in a layer.
+"""
+
+import ast
+import functools
+import inspect
+import linecache
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+_OF_THE_SHAPE = "shape", "size", "ndim", "dim", "device"
+
+
+class _BranchForm(NamedTuple):
+    """All its names are of the branch's children."""
+
+    first: tuple[str, ...]  # They alone read the input.
+    is_cut: bool  # Whether there is one of those, whose result is only split.
+    last: tuple[str, ...]  # The result passes through these, the last one first.
+    is_wrapper: bool  # Whether it is one call of one child.
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _codes_in(inner)
+
+
+def _definition(code: CodeType) -> ast.FunctionDef | None:
+    """None unless the file still holds the code that runs."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+        whole = compile(tree, code.co_filename, "exec", dont_inherit=True)
+    except SyntaxError:
+        return None
+    if code not in _codes_in(whole):
+        return None
+    functions = (x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef))
+    return next((x for x in functions if x.lineno == code.co_firstlineno), None)
+
+
+class _BranchSource:
+    def __init__(self, function: ast.FunctionDef) -> None:
+        self.function = function
+        self.own, self.input = (each.arg for each in function.args.args[:2])
+        nodes = [*ast.walk(function)]
+        self.parents: dict[Any, Any] = {
+            child: node for node in nodes for child in ast.iter_child_nodes(node)
+        }
+        self.names = [node for node in nodes if isinstance(node, ast.Name)]
+
+    def uses(self, name: str) -> list[ast.Name]:
+        return [each for each in self.names if each.id == name]
+
+    def runs_on_a_view(self) -> bool:
+        """Whether it only reads attributes of `self`, and keeps nothing for later."""
+        parents = [self.parents[each] for each in self.uses(self.own)]
+        is_read = all(
+            isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Load) for x in parents
+        )
+        closures = ast.Lambda, ast.FunctionDef, ast.GeneratorExp, ast.Yield
+        has_closure = any(isinstance(x, closures) for x in self.parents)
+        escapes = any(map(self.uses, ("super", "locals", "vars")))
+        return is_read and not has_closure and not escapes
+
+    def child_called(self, node: Any) -> str | None:
+        """NAME, if this is `self.NAME(value)`, and nothing else calls that child."""
+        match node:
+            case ast.Call(ast.Attribute(ast.Name(self.own), name), [_], []):
+                others = [self.parents[each] for each in self.uses(self.own)]
+                return name if [x.attr for x in others].count(name) == 1 else None
+        return None
+
+    def reads_of_input(self) -> list[ast.Name] | None:
+        """Those before its name is bound again. None if that depends on the path."""
+        reads: list[ast.Name] = []
+        for statement in self.function.body:
+            uses = [x for x in ast.walk(statement) if x in self.uses(self.input)]
+            loads: Any = [x for x in uses if isinstance(x.ctx, ast.Load)]  # type: ignore[attr-defined]
+            reads += loads
+            if len(loads) < len(uses):
+                is_plain = isinstance(statement, ast.Assign)
+                return reads if is_plain else None
+        return reads
+
+    def first_calls(self) -> list[ast.Call]:
+        calls = []
+        for read in self.reads_of_input() or ():
+            parent = self.parents[read]
+            if self.child_called(parent):
+                calls.append(parent)
+            elif getattr(parent, "attr", None) not in _OF_THE_SHAPE:
+                return []
+        return sorted(calls, key=lambda call: (call.lineno, call.col_offset))
+
+    def is_only_cut(self, node: Any) -> bool:
+        match self.parents[node]:
+            case ast.Attribute(_, "split" | "chunk") as method:
+                return getattr(self.parents[method], "func", None) is method
+            case ast.Assign([ast.Name(name) as target]):
+                others = [x for x in self.uses(name) if x is not target]
+                return len(others) == 1 and self.is_only_cut(others[0])
+        return False
+
+    def last_children(self) -> Iterator[str]:
+        *statements, end = self.function.body
+        returns = [x for x in self.parents if isinstance(x, ast.Return)]
+        value = returns[0].value if returns == [end] else None
+        while True:
+            if name := self.child_called(value):
+                yield name
+                value = value.args[0]  # type: ignore[union-attr]
+                continue
+            match value, statements[-1:]:
+                case ast.Name(read), [ast.Assign([ast.Name(bound)], assigned)]:
+                    value = assigned if read == bound else None
+                    statements.pop()
+                case _:
+                    return
+
+    def form(self) -> _BranchForm:
+        calls, last = self.first_calls(), tuple(self.last_children())
+        first = tuple(filter(None, map(self.child_called, calls)))
+        is_cut = len(calls) == 1 and self.is_only_cut(calls[0])
+        *before, end = self.function.body
+        is_alone = all(isinstance(getattr(x, "value", x), ast.Constant) for x in before)
+        is_wrapper = is_alone and calls == [getattr(end, "value", None)]
+        return _BranchForm(first, is_cut, last, is_wrapper and first == last)
+
+
+@functools.lru_cache(maxsize=256)
+def _branch_form(forward: Callable) -> _BranchForm | None:
+    function = _definition(forward.__code__) if inspect.isfunction(forward) else None
+    if function is None or function.args.posonlyargs or len(function.args.args) < 2:
+        return None
+    source = _BranchSource(function)
+    return source.form() if source.runs_on_a_view() else None
