@@ -195,4 +195,3 @@ def _show_next_steps(importing: Importing, script: str | None, has_patch: bool) 
     lines = importing.lines("swap", Path(script).resolve() if script else None)
     for line in *lines, "print(swap(model))":
         click.echo(f"  {line}")
-

@@ -166,6 +166,11 @@ def test_a_config_with_a_bom_is_refused_as_transformers_would(kgen):
         ("gone.json", 1, "no file or folder"),
         (".", 1, "holds no config.json"),
         ("nobody/nothing", 1, "Cannot read a config from nobody/nothing"),
+        ("", 2, "Give one MODEL, or --script"),
+        ("a b", 2, "Give one MODEL, or --script"),
+        ("train.py", 2, "Write --script train.py"),
+        ("--script gone.py", 2, "does not exist"),
+        (". --cpu numpy", 2, "--cpu is one of"),
         (". --dtype int8", 2, "--dtype is one of"),
         (". --weights int3", 2, "--weights is one of"),
         (". --tokens 0", 2, "--tokens"),
@@ -211,3 +216,9 @@ def test_the_printed_import_works(kgen, tmp_path, monkeypatch, folder):
     code = "\n".join([*map(str.strip, lines), "print(swap)"])
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "found\n", done.stderr
+
+
+def test_without_shims_and_for_the_cpu(adopt, kgen):
+    adopt(LLAMA | {"architectures": ["LlamaModel"]}, "--no-lora --no-shim --cpu torch")
+    assert not [*Path("app").glob("*precompile.py")] and "all current" in kgen("check app")
+    assert read_stamped(Path("app/mlp_bf16.py")).recipe.spec.cpu == "torch"

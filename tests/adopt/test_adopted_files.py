@@ -122,7 +122,6 @@ def test_a_users_module_that_cannot_serve_is_replaced_only_by_force(kgen, snapsh
         (("int8",), Adoption("bf16", ("gated_silu",)), "wide in place of int8"),
         (("int8",), Adoption("bf16", ("fp8",)), "fp8 in place of int8"),
         (("gated_silu",), Adoption("fp16", ("gated_silu",)), "fp16 in place of bf16"),
-        (("gated_silu",), Adoption("bf16", ("unaligned",)), "no longer swap gated_silu"),
     ],
 )
 def test_a_second_adopt_changes_a_models_swap_only_by_force(
@@ -141,6 +140,39 @@ def test_a_second_adopt_may_add_sites_and_change_the_cases(folder):
     more = Adoption("bf16", ("gated_silu", "unaligned"))
     assert adopted.write(more, f"{CASES}2,8,8\n", folder).cases == "Replaced"
     assert more.command in (folder / "swap.py").read_text()
+
+
+def test_two_models_share_a_folder_and_force_leaves_it_to_the_last(kgen, folder):
+    other, cases = Adoption("bf16", ("unaligned",)), "m,n,k\n1,9,9\n"
+    assert not adopted.write(other, cases, folder).left_over
+    assert "--sites gated_silu,unaligned " in (folder / "swap.py").read_text()
+    assert (folder / "cases.csv").read_text() == f"{CASES}1,9,9\n"
+    again = adopted.write(ADOPTION, CASES, folder)
+    assert (again.changed, again.cases) == ([], "Unchanged") and "all current" in kgen("check")
+    assert adopted.write(other, cases, folder, force=True).left_over == [folder / "swiglu_bf16.py"]
+    assert (folder / "cases.csv").read_text() == cases
+
+
+def test_the_modules_flags_reach_earlier_later_and_lost_modules(kgen, folder):
+    adopted.write(Adoption("bf16", (), cpu="torch", shim=False), CASES, folder)
+    adopted.write(Adoption("bf16", ("unaligned",)), CASES, folder)
+    before = texts(folder)
+    for name in "swiglu_bf16.py", "linear_bf16.py":
+        assert "--cpu torch --shared --no-shim\n" in before[name]
+        (folder / name).unlink()
+    kgen("update")
+    assert texts(folder) == before and not [*folder.glob("*bf16_precompile.py")]
+
+
+def test_a_patch_is_replaced_unless_it_was_edited(folder):
+    path = folder / "adopt.patch"
+    for text in "first\n", "second\n":
+        adopted.write(ADOPTION, CASES, folder, patch=text)
+        assert path.read_text().endswith(text)
+    path.write_text(f"{path.read_text()}mine\n")
+    with pytest.raises(Refusal, match="adopt.patch was edited"):
+        adopted.write(ADOPTION, CASES, folder, patch="third\n")
+    assert path.read_text().endswith("mine\n")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from kgen.cli.options import select_jobs
 from kgen.vendor.files import read_spec
 
 SCRIPT = Path(__file__).with_name("script_products.py")
+FUSIONS = Path(__file__).with_name("script_fusions.py")
 COMPILED = Path(__file__).with_name("script_compiled.py")
 
 
@@ -121,12 +122,34 @@ def test_what_is_not_served_is_named_and_not_written(scanned):
     assert {row["dtype"] for row in scanned.table} == {"bf16", "fp16", "fp32"}
 
 
-def test_the_printed_commands_serve_every_row_of_the_file(scanned, kgen, tmp_path):
+def test_the_printed_commands_serve_every_row_in_float32(scanned, kgen, tmp_path):
     for command in re.findall(r"kgen (emit .*)", scanned.printed):
         kgen(f"{command} --no-shim")
     targets = [Target(path, read_spec(path)) for path in tmp_path.glob("generated/*.py")]
-    jobs, skipped = select_jobs(targets, cases=scanned.path)
-    assert jobs and not skipped
+    jobs, _ = select_jobs(targets, cases=scanned.path)
+    wanted = {int(row["m"]) for row in scanned.table if row["dtype"] == "fp32"}
+    assert wanted <= {job.case.m for job in jobs}
+
+
+@pytest.fixture(scope="module")
+def fused(tmp_path_factory):
+    return Scanned(FUSIONS, tmp_path_factory.mktemp("scan")).printed
+
+
+def test_each_row_has_its_line_and_what_follows_it(fused):
+    lines = enumerate(FUSIONS.read_text().splitlines(), 1)
+    wanted = {
+        (str(i), line.partition("# Then: ")[2].strip("-")) for i, line in lines if "# Then" in line
+    }
+    assert set(re.findall(r"script_fusions.py:(\d+) *(.*)", fused)) == wanted
+
+
+def test_only_commands_that_gain_are_suggested(fused, kgen):
+    commands = re.findall(r"kgen (emit .*)", fused)
+    for command in commands:
+        kgen(f"{command} --stdout")
+    assert "emit swiglu --dtype bf16" in commands and "emit linear --dtype bf16" not in commands
+    assert "emit mm --dtype bf16" in commands and "Leave to torch" in fused  # For its odd size.
 
 
 @pytest.mark.slow

@@ -23,7 +23,8 @@ def case_of(kind: str, given: Mapping[str, Any]) -> Case | None:
         weight = tensors["linear_weight" if kind.endswith("loss") else "weight"]
         has_bias = bool({"bias", "linear_bias"} & tensors.keys())
         layout = "NT" if weight.stride(1) == 1 else "NN"
-        return Case(1, *weight.shape, layout=layout, bias="column" if has_bias else NO_BIAS)  # type: ignore[misc]
+        n, k = weight.shape
+        return Case(1, n, k, layout=layout, bias="column" if has_bias else NO_BIAS)
     return None
 
 

@@ -108,13 +108,25 @@ class _Inlining:
         return (skip, calls) if is_same and len(self.used) == last else None
 
 
+def _is_bare_rms_norm(call: ast.Call) -> bool:
+    x = re.escape(ast.unparse(call.args[0]))
+    width = rf"[(\[]{x}\.(size\(-1\)|shape\[-1\]),?[)\]]|{x}\.shape\[-1:\]"
+    function = r"(F|torch|(torch\.)?nn\.functional)\.rms_norm"
+    return bool(re.fullmatch(rf"{function}\({x}, ({width})\)", ast.unparse(call)))
+
+
 def _residual(source: Source, total: ast.BinOp, statements: list) -> Edit | None:
     found = _Inlining(statements).calls(total.left, total.right)
     found = found or _Inlining(statements).calls(total.right, total.left)
     if found is None or len(found[1]) not in (2, 3):
         return None
     skip, (norm, branch, *after) = found
-    if not all(_first_argument(call, is_alone=True) for call in (norm, *after)):
+    callees = [source.text(call.func) for call in found[1]]
+    if _is_bare_rms_norm(norm):
+        callees[0] = f"{source.fused}.rms_norm"
+    elif not _first_argument(norm, is_alone=True):
+        return None
+    if not all(_first_argument(call, is_alone=True) for call in after):
         return None
     *dropped, last = statements
     others = [call.func for call in found[1]] + branch.args[1:] + branch.keywords
@@ -125,10 +137,9 @@ def _residual(source: Source, total: ast.BinOp, statements: list) -> Edit | None
     removals = [source.without(statement) for statement in dropped]
     if not all(removals):
         return None
-    callees = ", ".join(source.text(call.func) for call in found[1])
     opening = source.between(source.end(branch.func), source.start(branch.args[0]))
     closing = source.between(source.end(branch.args[0]), source.end(branch))
-    text = f"{source.fused}.residual({callees}){opening}{skip.id}{closing}"
+    text = f"{source.fused}.residual({', '.join(callees)}){opening}{skip.id}{closing}"
     change = source.replacing(total, text)
     return source.edit("residual", [total, *dropped], change, *filter(None, removals))
 
@@ -165,9 +176,12 @@ def _products_at(source: Source, line: int, called: str) -> Iterator[Any]:
         elif _is_reference(node.func):
             name, wanted = getattr(node.func, "attr", None), called.rpartition(".")[2]
             # A layer from a list has no name of its own.
-            if name == wanted or (wanted.isdigit() and name is None):
-                yield node
-            elif not called and (name or getattr(node.func, "id", "")) in PRODUCT_FUNCTIONS:
+            if (
+                name == wanted
+                or (wanted.isdigit() and name is None)
+                or not called
+                and (name or getattr(node.func, "id", "")) in PRODUCT_FUNCTIONS
+            ):
                 yield node
 
 
@@ -221,7 +235,7 @@ def _later_activation(source: Source, product: Any) -> tuple[str, Any, Change | 
         case _:
             return None
     activation = _activation_of(source, value, is_result)
-    if activation is None or _reads(name, value.func) and "torch.relu" != activation:
+    if activation is None or _reads(name, value.func) and activation != "torch.relu":
         return None
     if test is not None:
         calls = [x for x in ast.walk(test) if isinstance(x, ast.Call)]

@@ -99,12 +99,13 @@ class Observer(Watcher):
         """The user's lines, each with the module that it called, and the innermost module."""
         stack, called, innermost = [], "", None
         for frame in frames():
+            name = self.names.get(id(module_of(frame)))
+            innermost = name if innermost is None else innermost
             if file := users_file(frame.f_code.co_filename):
                 stack.append((Place(file, frame.f_lineno), called))
                 called = ""
             elif frame.f_code.co_name == "_call_impl":
-                called = self.names.get(id(module_of(frame)), "")
-                innermost = called if innermost is None else innermost
+                called = name or ""
         return stack, innermost or ""
 
     def product(

@@ -83,7 +83,10 @@ class Source:
         for node in self.nodes:
             match node:
                 case ast.Attribute(ast.Name(self.imported), method) if method in METHODS:
-                    place, lines = Place(self.path, node.lineno), range(node.lineno, node.lineno + 1)
+                    place, lines = (
+                        Place(self.path, node.lineno),
+                        range(node.lineno, node.lineno + 1),
+                    )
                     edits.append(Edit(method, place, (), self.start(node), lines))
         return sorted(edits, key=lambda edit: edit.offset)
 

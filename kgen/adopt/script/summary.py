@@ -50,7 +50,9 @@ def table(lesson: Lesson, patch: Path) -> Iterator[str]:
     cells = [(kind, _grouped(names)[""], *rest) for (kind, *rest), names in groups.items()]
     widths = [min(max(len(each[i]) for each in cells), 40) for i in range(3)] if cells else []
     for *first, fate in cells:
-        yield "  " + "".join(f"{x:{width}}  " for x, width in zip(first, widths, strict=True)) + fate
+        yield (
+            "  " + "".join(f"{x:{width}}  " for x, width in zip(first, widths, strict=True)) + fate
+        )
 
 
 def verdict(lesson: Lesson) -> Iterator[str]:

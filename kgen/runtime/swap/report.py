@@ -135,7 +135,7 @@ class _Report:
                 return "This swap fuses nothing, for the reasons above."
             if self._has_where:
                 return "This swap fuses nothing, since `where` picked no site."
-            return "This model has no site. `kgen adopt --script` finds what a patch fuses."
+            return "This model has no site. Try `kgen adopt --script` for a patch."
         # Norms are many, and gain little.
         aside = Counter(
             {x: n for x, n in self.stepped_aside.items() if x[0] not in _MINOR}

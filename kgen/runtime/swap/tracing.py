@@ -74,7 +74,7 @@ class _Trace(_Probe):
     """Lists the events of a forward."""
 
     def __init__(self, module: nn.Module, training: bool, is_whole: bool = False):
-        """A kernel that takes the whole MLP calls no child, so it must know the rates."""
+        """The kernel of a whole MLP calls no dropout, so it must know its rate."""
         super().__init__(module, training)
         self.events: list[_Event] = []
         self.called = nn.Linear if is_whole else nn.Dropout | nn.Linear

@@ -39,7 +39,9 @@ def _as_linear(product: Any, args: tuple, kwargs: dict) -> tuple | None:
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor)) or x.is_nested:
         return None
     fits = weight.dim() == 2 and x.shape[-1:] == weight.shape[1:]
-    return operands if fits and (bias is None or bias.shape == weight.shape[:1]) else None
+    return (
+        operands if fits and (bias is None or bias.shape == weight.shape[:1]) else None
+    )
 
 
 def _run_activated(

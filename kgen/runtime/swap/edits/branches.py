@@ -13,7 +13,10 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
-_OF_THE_SHAPE = "shape", "size", "ndim", "dim", "device"
+_INNER_SCOPES = (
+    ast.Lambda, ast.FunctionDef, ast.ClassDef, ast.GeneratorExp, ast.ListComp,
+    ast.SetComp, ast.DictComp,
+)  # fmt: skip
 
 
 class _BranchForm(NamedTuple):
@@ -44,6 +47,15 @@ def _definition(code: CodeType) -> ast.FunctionDef | None:
     return next((x for x in functions if x.lineno == code.co_firstlineno), None)
 
 
+def _reads_only_shape(node: Any) -> bool:
+    match node:
+        case ast.Attribute(_, "shape" | "size" | "ndim" | "dim" | "device"):
+            return True
+        case ast.Call(ast.Attribute(_, "view_as" | "reshape_as")):
+            return True
+    return False
+
+
 class _BranchSource:
     def __init__(self, function: ast.FunctionDef) -> None:
         self.function = function
@@ -58,34 +70,41 @@ class _BranchSource:
         return [each for each in self.names if each.id == name]
 
     def runs_on_a_view(self) -> bool:
-        """Whether it only reads attributes of `self`, and keeps nothing for later."""
-        parents = [self.parents[each] for each in self.uses(self.own)]
-        is_read = all(
-            isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Load) for x in parents
-        )
-        closures = ast.Lambda, ast.FunctionDef, ast.GeneratorExp, ast.Yield
-        has_closure = any(isinstance(x, closures) for x in self.parents)
-        escapes = any(map(self.uses, ("super", "locals", "vars")))
-        return is_read and not has_closure and not escapes
+        """Whether all that it does with `self` is to read its attributes."""
+        for use in self.uses(self.own):
+            match self.parents[use]:
+                case ast.Attribute(ctx=ast.Load()) | ast.Call(ast.Name("hasattr")):
+                    continue
+            return False
+        return not any(map(self.uses, ("super", "locals", "vars")))
 
     def child_called(self, node: Any) -> str | None:
         """NAME, if this is `self.NAME(value)`, and nothing else calls that child."""
         match node:
             case ast.Call(ast.Attribute(ast.Name(self.own), name), [_], []):
-                others = [self.parents[each] for each in self.uses(self.own)]
-                return name if [x.attr for x in others].count(name) == 1 else None
+                reads = [self.parents[each] for each in self.uses(self.own)]
+                names = [getattr(each, "attr", None) for each in reads]
+                return name if names.count(name) == 1 else None
         return None
+
+    def is_in_inner_scope(self, node: Any) -> bool:
+        while (node := self.parents[node]) is not self.function:
+            if isinstance(node, _INNER_SCOPES):
+                return True
+        return False
 
     def reads_of_input(self) -> list[ast.Name] | None:
         """Those before its name is bound again. None if that depends on the path."""
         reads: list[ast.Name] = []
         for statement in self.function.body:
-            uses = [x for x in ast.walk(statement) if x in self.uses(self.input)]
-            loads: Any = [x for x in uses if isinstance(x.ctx, ast.Load)]  # type: ignore[attr-defined]
+            uses = [x for x in self.uses(self.input) if x in ast.walk(statement)]
+            if any(map(self.is_in_inner_scope, uses)):
+                return None
+            loads = [x for x in uses if isinstance(x.ctx, ast.Load)]
             reads += loads
             if len(loads) < len(uses):
-                is_plain = isinstance(statement, ast.Assign)
-                return reads if is_plain else None
+                is_plain = all(x in loads or self.parents[x] is statement for x in uses)
+                return reads if is_plain and isinstance(statement, ast.Assign) else None
         return reads
 
     def first_calls(self) -> list[ast.Call]:
@@ -94,7 +113,7 @@ class _BranchSource:
             parent = self.parents[read]
             if self.child_called(parent):
                 calls.append(parent)
-            elif getattr(parent, "attr", None) not in _OF_THE_SHAPE:
+            elif not _reads_only_shape(parent):
                 return []
         return sorted(calls, key=lambda call: (call.lineno, call.col_offset))
 
@@ -110,11 +129,11 @@ class _BranchSource:
     def last_children(self) -> Iterator[str]:
         *statements, end = self.function.body
         returns = [x for x in self.parents if isinstance(x, ast.Return)]
-        value = returns[0].value if returns == [end] else None
+        value: Any = returns[0].value if returns == [end] else None
         while True:
             if name := self.child_called(value):
                 yield name
-                value = value.args[0]  # type: ignore[union-attr]
+                value = value.args[0]
                 continue
             match value, statements[-1:]:
                 case ast.Name(read), [ast.Assign([ast.Name(bound)], assigned)]:

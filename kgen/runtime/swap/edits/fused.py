@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kgen.runtime.swap.edits.activated import _run_activated
@@ -30,7 +31,7 @@ class _Fused:
     def _serve(
         self, report: _Report, model: Any, where: Any, min_rows: int | None, loss: Any
     ) -> _Report:
-        """From now on, the calls for this model are fused, and its report counts them."""
+        """From now on, this model's calls are fused, and its report counts them."""
         self._latest = serving = _Serving(report._swap, where, min_rows, bool(loss))
         model = _models_of(model) if _is_trainer(model) else model
         for name, module in model.named_modules():
@@ -65,15 +66,22 @@ class _Fused:
         self, norm: Callable, branch: Callable, after: Callable | None = None
     ) -> Callable:
         """x + after(branch(norm(x), ...)), for an attention or an MLP."""
+        module = getattr(branch, "__self__", branch)  # Some programs call `forward`.
+        is_module = isinstance(module, nn.Module) and branch in (module, module.forward)
 
         def call(x: Any, /, *args: Any, **kwargs: Any) -> Any:
-            serving = self._serving(branch) if isinstance(branch, nn.Module) else None
+            serving = self._serving(module) if is_module else None
             if serving and type(x) is Tensor and x.dim() and not x.is_nested:
-                return _HalfBlock(serving, norm, branch, after, x)(args, kwargs)
+                return _HalfBlock(serving, norm, module, after, x)(branch, args, kwargs)
             result = branch(norm(x), *args, **kwargs)
             return x + (result if after is None else after(result))
 
         return call
+
+    @staticmethod
+    def rms_norm(x: Tensor) -> Tensor:
+        """The norm for `residual`, where a line calls F.rms_norm with no weight."""
+        return F.rms_norm(x, (x.size(-1),))
 
     def activated(self, product: Callable, activation: Callable | None) -> Callable:
         """activation(product(...)), for a linear layer, F.linear or torch.addmm."""

@@ -31,8 +31,10 @@ from kgen.runtime.swap.layers import _Unfit
 from kgen.runtime.swap.logits import _AfterHead, _rows_for_a_loss
 from kgen.runtime.swap.reads import _op_name
 
-_WITHOUT_VALUES = "shape", "size", "dim", "ndim", "len", "numel", "dtype", "device"
-_WITHOUT_VALUES += "is_cuda", "is_floating_point", "requires_grad"  # type: ignore[assignment]
+_WITHOUT_VALUES = (
+    "shape", "size", "dim", "ndim", "len", "numel", "dtype", "device", "is_cuda",
+    "is_floating_point", "requires_grad",
+)  # fmt: skip
 _RESHAPES = "view", "reshape", "flatten", "squeeze", "unsqueeze"
 _OTHER_SPELLINGS = {"truediv": "div", "idiv": "div", "itruediv": "div", "imul": "mul"}
 
@@ -70,7 +72,11 @@ class _LogitsFormula(NamedTuple):
                 return self._replace(hidden=self.rows(like.shape[:-1]))
         elif op in ("transpose", "permute", "mT"):
             axes = torch.empty(2, 3, 4, device="meta")
-            if self.hidden.dim() == 3 and func(axes, *args, **kwargs).shape == (2, 4, 3):
+            if self.hidden.dim() == 3 and func(axes, *args, **kwargs).shape == (
+                2,
+                4,
+                3,
+            ):
                 return self._replace(is_turned=True)
         elif op == "getitem":
             return self.sliced(args[0])
@@ -149,13 +155,13 @@ class _HeadCall:
         dtype = _autocast_dtype(operands[0]) or operands[0].dtype
         self.serving = serving
         self.operands = [x if x is None else x.to(dtype, copy=True) for x in operands]
-        self.steps: list[tuple] = []  # Each is an op, its source's number, and the rest.
+        self.steps: list[
+            tuple
+        ] = []  # Each is an op, its source's number, and the rest.
         self.values: weakref.WeakSet[_LogitsValue] = weakref.WeakSet()
         self.is_counted = False
 
-    def logits(self, formula: _LogitsFormula | None = None) -> Tensor:
-        hidden, weight, _ = self.operands
-        formula = formula or _LogitsFormula(hidden, *[len(weight)] * 2, hidden.dtype)  # type: ignore[call-arg, arg-type]
+    def logits(self, formula: _LogitsFormula) -> Tensor:
         value = _LogitsValue(formula, len(self.steps))
         self.values.add(value)
         return _LinkedLogits.apply(self, value, *self.operands)
@@ -195,7 +201,9 @@ class _HeadCall:
         has_classes_second = formula.is_turned or formula.hidden.dim() == 2
         if not (is_plain and has_classes_second) or old_options != [None, None]:
             raise _Unfit("a cross entropy that the kernel does not compute")
-        is_weighted = options.get("weight") is not None or options.get("label_smoothing")
+        is_weighted = options.get("weight") is not None or options.get(
+            "label_smoothing"
+        )
         is_masked = formula.classes < formula.columns
         if target.shape != formula.hidden.shape[:-1] or (is_masked and is_weighted):
             raise _Unfit("a cross entropy that the kernel does not compute")
@@ -238,7 +246,13 @@ class _Logits(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, op = kwargs or {}, _op_name(func)
+        if torch.compiler.is_dynamo_compiling():  # A loss that is compiled by itself.
+            return torch.compiler.disable(cls.run)(func, args, kwargs or {})
+        return cls.run(func, args, kwargs or {})
+
+    @classmethod
+    def run(cls, func: Any, args: tuple, kwargs: dict) -> Any:
+        op = _op_name(func)
         first = args[0] if args and isinstance(args[0], cls) else None
         if first is not None and first.value.real is None and op in _WITHOUT_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
@@ -266,7 +280,9 @@ class _Logits(Tensor):
 
 def _with_values(op: str, arguments: tuple, then: Callable) -> Any:
     reason = f"its logits also go to {op}"
-    return tree_map_only(_Logits, lambda x: then(x.call.real(x.value, reason)), arguments)
+    return tree_map_only(
+        _Logits, lambda x: then(x.call.real(x.value, reason)), arguments
+    )
 
 
 class _LinkedLogits(torch.autograd.Function):
@@ -288,12 +304,14 @@ class _LinkedLogits(torch.autograd.Function):
             return (None,) * (2 + len(needs))
         real = ctx.call.real(ctx.value, "its logits also go to an autograd.Function")
         trained = [x for x, need in zip(ctx.call.operands, needs, strict=True) if need]
-        options = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
-        grads = iter(torch.autograd.grad(real, trained, grad, **options))  # type: ignore[arg-type]
+        options: Any = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
+        grads = iter(torch.autograd.grad(real, trained, grad, **options))
         return None, None, *(next(grads) if need else None for need in needs)
 
 
-def _logits_of(serving: _Serving, x: Tensor, weight: Tensor, bias: Any) -> Tensor | None:
+def _logits_of(
+    serving: _Serving, x: Tensor, weight: Tensor, bias: Any
+) -> Tensor | None:
     """None if the head must be called as it is."""
     is_trained = x.requires_grad or weight.requires_grad
     reason: str | None
@@ -308,7 +326,9 @@ def _logits_of(serving: _Serving, x: Tensor, weight: Tensor, bias: Any) -> Tenso
     if reason:
         serving.swap.count("loss", reason)
         return None
-    return _HeadCall(serving, x, weight, bias).logits()
+    call = _HeadCall(serving, x, weight, bias)
+    hidden = call.operands[0]
+    return call.logits(_LogitsFormula(hidden, len(weight), len(weight), hidden.dtype))
 
 
 class _AtTheProduct(torch.overrides.TorchFunctionMode):

@@ -6,6 +6,7 @@ its first layers are `qkv` with the norm, and its last layer adds the residual.
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,11 @@ from kgen.runtime.swap.calls import (
     _has_few_rows,
 )
 from kgen.runtime.swap.edits.branches import _branch_form, _BranchForm
+from kgen.runtime.swap.edits.casting import (
+    _as_plain_layer,
+    _is_casting,
+    _with_plain_layers,
+)
 from kgen.runtime.swap.edits.functions import _KnownNorm, _probe_norm, _probed
 from kgen.runtime.swap.edits.serving import _Serving
 from kgen.runtime.swap.install import _owner_of
@@ -30,8 +36,9 @@ from kgen.runtime.swap.sites.whole_mlp import _WholeMlp
 from kgen.runtime.swap.view import _View
 
 _OTHER_NORM = "its norm is none that swap knows, or has a hook"
-_OTHER_BRANCH = "its branch neither starts with q, k and v nor ends in a linear layer"
+_OTHER_BRANCH = "it is in no plain MLP without dropout, and in no usual attention"
 _QKV_PREFIXES = "q_", "k_", "v_"
+_CASTING_MLPS: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # Their sites.
 
 
 @functools.cache
@@ -68,15 +75,22 @@ class _HalfBlock:
         self.norm_at = self.known and _NormAt("", self.known.kind)
         self.has_added = False
 
-    def __call__(self, args: tuple, kwargs: dict) -> Tensor:
+    def __call__(self, unfused: Callable, args: tuple, kwargs: dict) -> Tensor:
+        """`unfused` is the branch, or its forward if the program calls that itself."""
         inner = self.branch if args or kwargs else _inside_wrappers(self.branch)
-        owner = _owner_of(inner)
-        if owner and isinstance(owner.site, _WholeMlp):
-            result = self.as_mlp(inner, owner.site, bool(args or kwargs))
+        owner, plain = _owner_of(inner), inner
+        site = owner and owner.site
+        if not owner and any(map(_is_casting, inner.children())):
+            plain = _with_plain_layers(inner, self.x.dtype)
+            if inner not in _CASTING_MLPS:
+                _CASTING_MLPS[inner] = _WholeMlp.find(plain, self.x.itemsize)
+            site = _CASTING_MLPS[inner]
+        if isinstance(site, _WholeMlp):
+            result = self.as_mlp(plain, site, bool(args or kwargs))
         else:
             result = self.as_attention(args, kwargs)
         if result is None:
-            result = self.branch(self.norm(self.x), *args, **kwargs)
+            result = unfused(self.norm(self.x), *args, **kwargs)
         if self.has_added:
             return result
         return self.skip + (result if self.after is None else self.after(result))
@@ -109,7 +123,7 @@ class _HalfBlock:
         reason = reason or call.obstacle(swap, self.x)
         if not reason and mlp._modules[layers.down].out_features != self.x.shape[-1]:
             reason = "its branch changes the width"
-        if self.serving.decide(mlp, call.kind, reason):
+        if self.serving.decide(self.branch, call.kind, reason):
             return None
         self.has_added = self.after is None
         return call.run(swap, self.x, residual=self.x if self.has_added else None)
@@ -127,25 +141,31 @@ class _HalfBlock:
         x = self.x if first else self.norm(self.x)  # The first layers apply the norm.
         return forward(_View(self.branch, first | last), x, *args, **kwargs)
 
+    def layer(self, name: str) -> Any:
+        return _as_plain_layer(self.branch._modules.get(name), self.x.dtype)
+
     def first(self, form: _BranchForm) -> tuple[dict[str, Any], str | None]:
         """What stands for the first layers, or else why nothing does."""
         if self.x.dim() != 3 or not (form.is_cut or len(form.first) == 3):
             return {}, None
-        layers = [self.branch._modules.get(name) for name in form.first]
-        if reason := self.qkv(layers, None).obstacle(self.serving.swap, self.x):
+        layers = {name: self.layer(name) for name in form.first}
+        if reason := self.qkv([*layers.values()], None).obstacle(
+            self.serving.swap, self.x
+        ):
             return {}, reason
         if form.is_cut:
-            return {form.first[0]: lambda _: _Uncut(self, layers[0])}, None
+            return {form.first[0]: lambda _: _Uncut(self, *layers.values())}, None
         # The op takes q first, and k and v, which are alike, in either order.
-        heights = {name: getattr(self.branch, name).out_features for name in form.first}
+        heights = {name: layer.out_features for name, layer in layers.items()}
         names = sorted(heights, key=lambda x: [*heights.values()].count(heights[x]))
         if not _head_size([heights[name] for name in names]):
             return {}, None
 
         @functools.cache
         def results() -> dict[str, Tensor]:
-            layers = [self.branch._modules[name] for name in names]
-            found = self.run_qkv(layers, [heights[name] for name in names])
+            found = self.run_qkv(
+                [layers[x] for x in names], [heights[x] for x in names]
+            )
             return dict(zip(names, found, strict=True))
 
         return {name: lambda _, name=name: results()[name] for name in names}, None
@@ -171,7 +191,7 @@ class _HalfBlock:
         names = [name for name in form.last if not _changes_nothing(children.get(name))]
         if not names or names[0] in form.first:
             return {}, None
-        layer = children.get(names[0])
+        layer = self.layer(names[0])
         if self.after is not None or type(layer) is nn.Dropout:
             return {}, "a dropout comes before its residual"
         call, swap = _Gathered("projection"), self.serving.swap
@@ -182,7 +202,7 @@ class _HalfBlock:
         def project(mixed: Tensor) -> Tensor:
             shape = *mixed.shape[:-1], layer.out_features
             if shape != self.x.shape or call.obstacle(swap, mixed):
-                return layer(mixed)
+                return children[names[0]](mixed)
             self.has_added = True
             return call.run(swap, mixed, residual=self.skip)
 

@@ -36,7 +36,9 @@ class _RopeForm(NamedTuple):
 
 
 @functools.cache
-def _first_of_each_pair(size: int, width: int, interleaved: bool, device: Any) -> Tensor:
+def _first_of_each_pair(
+    size: int, width: int, interleaved: bool, device: Any
+) -> Tensor:
     with torch.inference_mode(False):
         index = torch.arange(size, device=device)
         return (index % 2 == 0 if interleaved else index < width // 2).float()
@@ -66,7 +68,8 @@ class _RopeCall(NamedTuple):
         finally:
             _IS_PROBED.reset(token)
 
-    def tables(self, form: _RopeForm) -> tuple[Tensor, Tensor]:
+    def tables(self, form: _RopeForm) -> tuple[Tensor, ...]:
+        """cos and sin, as the kernel takes them."""
         like = self.args[form.places[0]]
         size, shape = like.shape[3], [*like.shape[:3], 1]
         shape[form.heads] = 1
@@ -76,12 +79,12 @@ class _RopeCall(NamedTuple):
         result = result.select(form.heads, 0)[..., : form.width]
         if form.interleaved:
             both = result.unflatten(2, (-1, 2)).permute(3, 0, 1, 2)
-            return both.repeat_interleave(2, 3).unbind()  # type: ignore[return-value]
+            return both.repeat_interleave(2, 3).unbind()
         both = result.unflatten(2, (2, -1)).permute(2, 0, 1, 3)
-        return both.repeat(1, 1, 1, 2).unbind()  # type: ignore[return-value]
+        return both.repeat(1, 1, 1, 2).unbind()
 
     def examine(self, places: Sequence[int]) -> _RopeForm | None:
-        """`places` are the arguments with four axes, of which the later may be tables."""
+        """`places` are the arguments with four axes. The later ones may be tables."""
         first = self.args[places[0]]
         generator = torch.Generator(first.device).manual_seed(0)
         for count in 2, 1:
@@ -144,9 +147,9 @@ class _Rotator:
             return self.function(*args, **kwargs)
         call = _RopeCall(self.function, args, kwargs)
         places = [i for i, x in enumerate(args) if type(x) is Tensor and x.dim() == 4]
-        form, tables = None, ()
+        form = None
         reason: str | None = _NO_ROTATION
-        if places and min(args[places[0]].shape[1:3]) < 2:  # Nothing tells the axes apart.
+        if places and min(args[places[0]].shape[1:3]) < 2:  # Its axes look alike.
             reason = _FEW_ROWS
         elif places:
             reason = serving.lacks("rope")
@@ -154,7 +157,7 @@ class _Rotator:
             form = None if reason else self.form(call, places)
         if form:
             heads = [args[i].transpose(1, form.heads) for i in form.places]
-            tables = call.tables(form)  # type: ignore[assignment]
+            tables = call.tables(form)
             reason = _heads_flaw(serving, heads, tables)
         if serving.decide(self, "rope", reason or (None if form else _NO_ROTATION)):
             return self.function(*args, **kwargs)
