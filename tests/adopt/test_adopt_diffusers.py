@@ -20,9 +20,9 @@ def save(path, config):
 def test_a_dit_gets_its_layers_with_their_activations(kgen, name):
     save("pipeline/model_index.json", {"_class_name": "DiTPipeline"})
     save("pipeline/transformer/config.json", DIT)
-    output = kgen(f"adopt {name} -o app --no-shim")
+    output = kgen(f"adopt {name} -o app --no-shim --no-lora --tokens 64")
     assert "linear_gelu_tanh: transformer_blocks.*.ff.net.* (2)" in output
-    assert "linear_gelu_tanh,32768,64,16," in Path("app/cases.csv").read_text()
+    assert "linear_gelu_tanh,64,64,16," in Path("app/cases.csv").read_text()
 
 
 @pytest.mark.parametrize(

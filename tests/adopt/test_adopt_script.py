@@ -80,9 +80,8 @@ def add_the_line():
     script.write_text(re.sub(r"(?m)^( *)model = .*", add, script.read_text()))
 
 
-@pytest.mark.parametrize(
-    "name", ["gpt", *(pytest.param(x, marks=pytest.mark.slow) for x in ("llama", "recommender"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FUSED)
 def test_a_program_is_adopted_patched_and_trains_as_before(kgen, snapshot, name):
     shutil.copytree(PROGRAMS / name, ".", dirs_exist_ok=True)
     expected, _ = train(ARGS[name])

@@ -69,7 +69,7 @@ def test_a_residual(before, after):
             "x = fused.activated(addmm, a if i < len(ws) else None)(b, x, w)",
         ),
         ("y = addmm(b, x, w) | z = a(y) | return y + z", None),
-        ("y = addmm(b, x, w) | if y.dim() > 1: > y = a(y)", None),
+        ("y = addmm(b, x, w) | if y.ndim == 2: > y = a(y)", None),
         ("y = addmm(b, x, w) | if draw(): > y = a(y)", None),
         ("y = addmm(b, x, w) | if on: > y = a(y) | else: > y = -y", None),
     ],

@@ -173,7 +173,7 @@ def _products_at(source: Source, line: int, called: str) -> Iterator[Any]:
         if isinstance(node, ast.BinOp):
             if isinstance(node.op, ast.MatMult) and not called and source.has_name("torch"):
                 yield node
-        elif _is_reference(node.func):
+        elif _is_reference(node.func) and not _reads(source.fused, node.func):
             name, wanted = getattr(node.func, "attr", None), called.rpartition(".")[2]
             # A layer from a list has no name of its own.
             if (

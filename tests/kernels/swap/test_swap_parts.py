@@ -62,6 +62,24 @@ def test_a_vision_model_gets_its_mlps():
     assert report.fused == {"mlp_gelu": 1}
 
 
+def test_a_diffusion_transformer_gets_its_layers_with_their_activations():
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "sample_size": 4}
+    model = diffusers.DiTTransformer2DModel(num_layers=1, **sizes).to(DEVICE).eval()
+    latents, classes = torch.randn(2, 4, 4, 4).to(DEVICE), torch.arange(2, device=DEVICE)
+
+    def found():
+        model.zero_grad()
+        sample = model(latents, classes, classes).sample
+        sample.square().sum().backward()
+        return {"sample": sample.detach(), **gradients(model)}
+
+    expected = found()
+    report = swap(model, ("linear_gelu_tanh", "mlp_silu"))
+    assert_same(found(), expected)
+    assert report.fused["linear_gelu_tanh"] == 1 and not report.stepped_aside
+
+
 def test_a_norm_over_another_axis_is_no_site():
     class ChannelNorm(torch.nn.Module):
         def __init__(self):
