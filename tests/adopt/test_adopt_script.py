@@ -131,6 +131,8 @@ os.replace("runs/new/draft.pt", "best.pt")
 assert torch.load("best.pt").keys() == model.state_dict().keys() and os.listdir("runs") == ["new"]
 numpy.save("tokens", tokens)
 pathlib.Path("tokens.txt").write_text("new")
+os.symlink(os.path.abspath("log.txt"), "latest")
+open("latest", "w").write("through a link")
 os.remove("log.txt")
 sqlite3.connect("runs.db").execute("create table runs (loss)")
 with tempfile.TemporaryDirectory() as folder:

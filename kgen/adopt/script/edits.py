@@ -225,17 +225,18 @@ def _later_activation(source: Source, product: Any) -> tuple[str, Any, Change | 
         return isinstance(node, ast.Name) and node.id == name
 
     later = step = following[0]
-    test = None
+    test: Any = None
+    value: Any
     match later:
-        case ast.If(test, [step], []) if _assigned(step) == name:
-            value = step.value
+        case ast.If(test, [ast.Assign([target], value) as step], []) if is_result(target):
+            pass
         case ast.Return(value) | ast.Assign([ast.Name()], value):
             if isinstance(value, ast.IfExp) and is_result(value.orelse):
                 test, value = value.test, value.body
         case _:
             return None
     activation = _activation_of(source, value, is_result)
-    if activation is None or _reads(name, value.func) and activation != "torch.relu":
+    if activation is None or _reads(name, ast.parse(activation)):
         return None
     if test is not None:
         calls = [x for x in ast.walk(test) if isinstance(x, ast.Call)]

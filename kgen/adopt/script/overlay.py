@@ -17,7 +17,10 @@ from typing import Any
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 DEVICES = "/dev", "/proc", "/sys"
-CACHES = "~/.cache", "~/.triton", "$XDG_CACHE_HOME", "$HF_HOME", "$TORCH_HOME", "$TRITON_CACHE_DIR"
+CACHES = (
+    *("~/.cache", "$XDG_CACHE_HOME", "$HF_HOME", "$TORCH_HOME"),
+    *("~/.triton", "$TRITON_HOME/.triton", "$TRITON_CACHE_DIR"),
+)
 # These write in C. Each has the place of its path among its arguments, and the keyword for it.
 NATIVE_WRITERS = (
     ("torch", "save", 1, "f"),
@@ -78,6 +81,10 @@ class Overlay:
                 os.replace(f"{self.copies}.draft", copy)
         return copy
 
+    def to_fill(self, path: Any, keeps_content: bool = True) -> Any:
+        """A link, even one that the script has made, may lead to a file of the user's."""
+        return self.to_write(os.path.realpath(path) if self.guarded(path) else path, keeps_content)
+
     def to_remove(self, path: Any) -> Any:
         copy = self.to_write(path)
         self.removed.update(filter(None, [self.guarded(path)]))
@@ -100,7 +107,7 @@ class Overlay:
         sys.addaudithook(self.refuse_the_rest)
         for module, name, place, keyword in NATIVE_WRITERS:
             if importlib.util.find_spec(module.partition(".")[0]):
-                _redirect_one(importlib.import_module(module), name, place, keyword, write)
+                _redirect_one(importlib.import_module(module), name, place, keyword, self.to_fill)
 
     def install_openers(self) -> None:
         open_file, open_number = io.open, os.open
@@ -108,13 +115,13 @@ class Overlay:
         @functools.wraps(open_file)
         def file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
             is_written = bool(set(mode) & set("wax+"))
-            file = self.to_write(file, "w" not in mode) if is_written else self.to_read(file)
+            file = self.to_fill(file, "w" not in mode) if is_written else self.to_read(file)
             return open_file(file, mode, *args, **kwargs)
 
         @functools.wraps(open_number)
         def number(path: Any, flags: int, mode: int = 0o777, *, dir_fd: Any = None) -> int:
             if dir_fd is None:
-                path = self.to_write(path) if flags & WRITING else self.to_read(path)
+                path = self.to_fill(path) if flags & WRITING else self.to_read(path)
             return open_number(path, flags, mode, dir_fd=dir_fd)
 
         def listdir(path: Any = ".") -> list:

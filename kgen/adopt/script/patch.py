@@ -10,6 +10,7 @@ from kgen.adopt.imports import Importing
 from kgen.adopt.script import edits
 from kgen.adopt.script.records import Observation, Place, Product
 from kgen.adopt.script.source import Edit, Source
+from kgen.vendor import sections
 
 ACTIVATIONS = "relu", "gelu", "silu"
 FEWEST_CLASSES = 32  # A smaller head's logits cost nothing.
@@ -110,7 +111,7 @@ def _editable(path: Path) -> Source | None:
         return None
     data = path.read_bytes()
     try:
-        data.decode()
-    except UnicodeDecodeError:
+        is_generated = sections.has_header(data.decode())
+        return None if is_generated else Source(path, data)
+    except (UnicodeDecodeError, SyntaxError):  # Code may name any file as its own.
         return None
-    return Source(path, data)

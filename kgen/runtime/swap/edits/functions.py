@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from kgen.runtime.swap.blocks.trace import _OF_A_NORM, _NormKind
-from kgen.runtime.swap.layers import _Unfit
+from kgen.runtime.swap.layers import _Unfit, _watcher
 from kgen.runtime.swap.reads import _change, _op_name, _Probe, _probing, _Reads
 from kgen.runtime.swap.tracing import _activation, _probe_values, _Trace
 
@@ -32,12 +32,17 @@ _VERDICTS: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 def _probed(function: Any, probe: Callable, *arguments: Any) -> Any:
     """What `probe` finds in a function. It looks again if the function has changed."""
     holder: Any = SimpleNamespace(function=function)
-    known = _VERDICTS.setdefault(function, {})
+    try:
+        known = _VERDICTS.setdefault(function, {})
+    except TypeError:  # It takes no weak reference, as a method of Tensor does not.
+        return None
+    if isinstance(function, nn.Module) and _watcher(function):
+        return None
     verdict = known.get((probe, arguments))
     if verdict is None or _change(holder, verdict.reads):
         with _probing():
             verdict = known[probe, arguments] = probe(holder, *arguments)
-        if _change(holder, verdict.reads):  # No probe mends a hook.
+        if _change(holder, verdict.reads):  # As a hook on one of its children does.
             return None
     return verdict.found
 
@@ -89,7 +94,6 @@ class _NormTrace(_Probe):
                 return None
             vectors = dict(zip(held, values[: len(held)], strict=True))
             self.record.objects["function"].stand_ins |= vectors
-            self.record.objects["function"].is_bypassed = True
         given = x.clone()
         with self:
             result = function(given)

@@ -154,10 +154,9 @@ class _HeadCall:
     def __init__(self, serving: _Serving, *operands: Any) -> None:
         dtype = _autocast_dtype(operands[0]) or operands[0].dtype
         self.serving = serving
-        self.operands = [x if x is None else x.to(dtype, copy=True) for x in operands]
-        self.steps: list[
-            tuple
-        ] = []  # Each is an op, its source's number, and the rest.
+        copies = (x if x is None else x.to(dtype, copy=True) for x in operands)
+        self.operands: list[Any] = [*copies]
+        self.steps: list[tuple] = []  # An op, its source's number, its arguments.
         self.values: weakref.WeakSet[_LogitsValue] = weakref.WeakSet()
         self.is_counted = False
 

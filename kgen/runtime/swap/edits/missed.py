@@ -1,16 +1,14 @@
 """A model that is not transformers', and the loss that swap cannot reach in it"""
 
 import inspect
-import re
 from typing import Any
 
 from torch import nn
 
-from kgen.runtime.swap.layers import _is_from, _is_model, _own_forward
+from kgen.runtime.swap.layers import _is_from, _is_model
 from kgen.runtime.swap.logits import _line_of_loss
 
 _NEEDS_A_PATCH = "`kgen adopt --script` writes the patch that fuses it"
-_MOST_PADDING = 1024  # Rows that a head may have beyond its vocabulary.
 
 
 def _own_methods(model: nn.Module) -> list[Any]:
@@ -37,11 +35,13 @@ def _missed_loss(model: nn.Module) -> str | None:
     for function in methods:
         if "cross_entropy" in function.__code__.co_names:
             return f"it is computed at {_line_of_loss(function)}. {_NEEDS_A_PATCH}"
-    forward = inspect.unwrap(_own_forward(model))
-    names = " ".join(forward.__code__.co_names if forward in methods else ())
-    is_tied = re.search(r"\bweight\b", names) and re.search(r"\b(linear|T|t)\b", names)
-    heights = [x.out_features for x in modules if isinstance(x, nn.Linear)]
-    if is_tied or any(0 <= x - max(sizes) < _MOST_PADDING for x in heights[-1:]):
-        place = _line_of_loss(forward)
-        return f"its logits leave the forward at {place}. {_NEEDS_A_PATCH}"
+    forward = next((x for x in methods if x.__name__ == "forward"), None)
+    names = set(forward.__code__.co_names if forward else ())
+    is_tied = "weight" in names and not names.isdisjoint(("linear", "T", "t"))
+    # A head may have some more rows than the vocabulary, to pad it.
+    padded = range(max(sizes), max(sizes) + max(128, max(sizes) // 8))
+    heads = [x for x in modules if isinstance(x, nn.Linear)][-1:]
+    if is_tied or any(head.out_features in padded for head in heads):
+        place = f" at {_line_of_loss(forward)}" if forward else ""
+        return f"its logits leave the forward{place}. {_NEEDS_A_PATCH}"
     return None

@@ -132,7 +132,8 @@ class _HalfBlock:
         forward = _own_forward(self.branch)
         form = None if _owner_of(self.branch) else _branch_form(forward)
         reason = self.flaw(self.branch) if form else _OTHER_BRANCH
-        first, last = {}, {}
+        first: dict[str, Any] = {}
+        last: dict[str, Any] = {}
         if form and not reason:
             (first, early), (last, late) = self.first(form), self.last(form)
             reason = None if first or last else early or late or _OTHER_BRANCH
