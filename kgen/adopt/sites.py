@@ -1,16 +1,14 @@
 """A model's sites and their shapes, found by the very code that `swap` will run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-import torch
 
 from kgen.adopt import blocks
 from kgen.cases.case import NO_BIAS, Case
 from kgen.runtime.swap.api import _find, _Found, _width
 from kgen.runtime.swap.blocks.gathering import _gather_mlp
-from kgen.runtime.swap.layers import _is_linear, _weight
+from kgen.runtime.swap.layers import _is_linear, _is_model, _weight
 from kgen.runtime.swap.quantising import _find_quantisable, _Quantising
 from kgen.runtime.swap.report import _outside_blocks
 from kgen.runtime.swap.sites.block import _Block
@@ -19,9 +17,10 @@ from kgen.runtime.swap.sites.lora import _Lora
 from kgen.runtime.swap.sites.mlp import _Mlp
 from kgen.runtime.swap.sites.norm import _SpelledOutNorm
 from kgen.runtime.swap.sites.rope import _Rope
+from kgen.runtime.swap.sites.unaligned import _Unaligned
 from kgen.runtime.swap.sites.whole_mlp import _WholeMlp
 from kgen.runtime.swap.tracing import _Fusion
-from kgen.spec.adoption import SITES
+from kgen.spec.adoption import SITES, for_weights
 from kgen.spec.weights import Weights
 
 # transformers has no one name for the number of experts that a token chooses.
@@ -39,39 +38,45 @@ class Findings:
         self.shapes.setdefault(kind, []).extend(shapes)
         self.min_rows[kind] = min(min_rows, self.min_rows.get(kind, min_rows))
 
+    def include(self, other: "Findings", prefix: str = "") -> None:
+        """Adds those of another model, whose names get the prefix."""
+        for own, theirs in (self.sites, other.sites), (self.skipped, other.skipped):
+            own |= {f"{prefix}.{name}".strip("."): value for name, value in theirs.items()}
+        for kind, shapes in other.shapes.items():
+            self.add(kind, shapes, other.min_rows[kind])
 
-class _Quantised(torch.nn.Module):
-    """All that `_find` needs of a quantised layer: it holds a tensor, and is no linear layer."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("weight", torch.empty(0))
-
-
-def find(model: Any, dtype: str, weights: Weights | None, lora: bool) -> Findings:
+def find(
+    model: Any, dtype: str, weights: Weights | None, lora: bool, stored: Sequence[Weights] = ()
+) -> Findings:
+    """`swap` will quantise the model to `weights`, or find it `stored` in those formats."""
     findings, width = Findings(), _width(model)
+    head = model.get_output_embeddings() if _is_model(model) else None
+    layers = {name: x for name, x in model.named_modules() if _is_linear(x) and x is not head}
     quantised = _note_quantised(findings, model, weights) if weights else {}
-    if lora:
-        head = model.get_output_embeddings()
-        adaptable = [x for x in model.modules() if _is_linear(x) and x is not head]
-        if weights and quantised:
-            shapes = [_shape(layer, "NT") for layer in quantised.values()]
-            findings.add(f"lora_{weights.name}", shapes, _Lora.rows_needed(model, width))
-        elif adaptable:
-            findings.add("lora", list(map(_shape, adaptable)), _Lora.rows_needed(model, width))
-    for name in quantised:
-        model.set_submodule(name, _Quantised())
+    for format in stored:
+        quantised |= _note_stored(findings, layers, format)
+    formats = [x.name for x in (weights, *stored) if x and quantised]
+    if lora and layers:
+        shapes = [_shape(x, "NT" if quantised else None) for x in (quantised or layers).values()]
+        for kind in [f"lora_{name}" for name in formats] or ["lora"]:
+            findings.add(kind, shapes, _Lora.rows_needed(model, width))
 
     for found in _find(model, 4 if dtype == "fp32" else 2, kernels=SITES):
+        holds_quantised = any(f"{name}.".startswith(f"{found.name}.") for name in quantised)
+        if holds_quantised and isinstance(found.site, _Mlp | _Unaligned):
+            continue  # These read only wide weights.
         if found.site:
             findings.sites[found.name] = found.site.kind
             findings.skipped.pop(found.name, None)
             is_needed = found.name in _outside_blocks(findings.sites)
             min_rows = found.site.rows_needed(found.module, width)
             for kind, shape in _shapes(model, found):
-                findings.add(kind, [shape] if shape and is_needed else [], min_rows)
-                if lora and f"{kind}_lora" in SITES:
-                    findings.add(f"{kind}_lora", [shape] if shape and is_needed else [], 0)
+                shapes = [shape] if shape and is_needed else []
+                for each in _kinds_for(kind, formats if holds_quantised else []):
+                    findings.add(each, shapes, min_rows if each == kind else 0)
+                    if lora and f"{each}_lora" in SITES:
+                        findings.add(f"{each}_lora", shapes, 0)
             if found.is_loss:  # TRL's trainers take log-probabilities from the head.
                 kind = "capped_log_probs" if "capped" in found.site.kind else "log_probs"
                 findings.add(kind, [_shape(model.get_submodule(found.name))], 0)
@@ -80,6 +85,22 @@ def find(model: Any, dtype: str, weights: Weights | None, lora: bool) -> Finding
         else:
             findings.skipped[found.name] = str(found.reason)
     return findings
+
+
+def _kinds_for(kind: str, formats: list[str]) -> list[str]:
+    """Those for each format of weights, if the kind has such."""
+    kinds = [for_weights(kind, name) for name in formats]
+    return [each for each in kinds if each in SITES] or [kind]
+
+
+def _note_stored(findings: Findings, layers: dict[str, Any], weights: Weights) -> dict[str, Any]:
+    """A checkpoint may leave some of them wide, which the same modules serve."""
+    kind, multiple = f"stored_{weights.name}", weights.k_multiple
+    fitting = {name: x for name, x in layers.items() if _weight(x).shape[1] % multiple == 0}
+    for name, layer in fitting.items():
+        findings.sites[name] = kind
+        findings.add(kind, [_shape(layer, "NT")], min_rows=0)
+    return fitting
 
 
 def _note_quantised(findings: Findings, model: Any, weights: Weights) -> dict[str, Any]:
