@@ -149,5 +149,7 @@ def assert_right(function, reference, inputs, grad=None, frozen=(), **options):
         step(reference, inputs, grad, frozen, change, **options)
         for change in (torch.Tensor.detach, torch.Tensor.double, lambda x: x.double().abs())
     )
+    # On absolute values a gate is clamped, and so has no gradient. No sum exceeds its terms' size.
+    sizes = {name: torch.maximum(x, exact[name].abs()) for name, x in sizes.items()}
     assert_each_within_bound(ours, torchs, exact, sizes)
     return ours

@@ -18,7 +18,8 @@ def _load_scales(scale, n, group, ROWS, GROUPS, SCALES):
     if len(scale) > 5:  # They are indices into a table, and each 256 have a factor.
         table, factors, offset = scale[5:]
         factor = tl.load(factors + (rows * width + cols >> 8), inside, 0)
-        scales = tl.load(table + scales.to(tl.int32)) * factor
+        # Rounded before the offset is added, as bitsandbytes does it.
+        scales = tl.fma(tl.load(table + scales.to(tl.int32)), factor, 0.0)
         scales = tl.where(inside, scales + tl.load(offset).to(tl.float32), 0)
     return scales
 

@@ -28,6 +28,21 @@ _NF4_TABLE = tl.constexpr((
 ))  # fmt: skip
 
 
+def _nf4_table(device: torch.device | str) -> Tensor:
+    return torch.tensor(_NF4_TABLE.value, dtype=torch.float32, device=device)
+
+
+def _table_words(dtype: torch.dtype) -> Any:
+    """Four words with the lowest byte of each entry, four with the next, and so on."""
+    entries = _nf4_table("cpu").to(dtype)[:, None].view(torch.uint8)
+    return tl.constexpr(tuple(entries.T.flatten().view(torch.int32).tolist()))
+
+
+_BF16_WORDS = _table_words(torch.bfloat16)
+_FP16_WORDS = _table_words(torch.float16)
+_FP32_WORDS = _table_words(torch.float32)
+
+
 @triton.jit
 def _pick_bytes(low, high, selectors):
     """Each of the four lowest nibbles of `selectors` picks one of the 8 bytes."""
@@ -37,36 +52,28 @@ def _pick_bytes(low, high, selectors):
 
 
 @triton.jit
-def _table_word(FIRST, dtype, BYTE):
-    """That byte of each of four entries, once those are rounded to dtype."""
-    word = 0
+def _table_bytes(places, halves, WORDS, BYTE):
+    """That byte of four entries. Each has a place in one half of the table."""
+    words = ()
     for i in tl.static_range(4):
-        entry = tl.full((), _NF4_TABLE[FIRST + i], tl.float32).to(dtype)
-        bits = entry.to(tl.int32 if dtype == tl.float32 else tl.int16, bitcast=True)
-        word |= (bits.to(tl.int32) >> 8 * BYTE & 255) << 8 * i
-    return word
+        words += (tl.full(places.shape, WORDS[4 * BYTE + i], tl.int32),)
+    in_first = _pick_bytes(words[0], words[1], places)
+    in_second = _pick_bytes(words[2], words[3], places)
+    return _pick_bytes(in_first, in_second, halves)
 
 
 @triton.jit
-def _table_bytes(nibbles, dtype, BYTE):
-    """That byte of the entry of each of the four lowest nibbles."""
-    within, halves = nibbles & 0x7777, ()
-    for first in tl.static_range(0, 16, 8):
-        words = _table_word(first, dtype, BYTE), _table_word(first + 4, dtype, BYTE)
-        halves += (_pick_bytes(*words, within),)
-    # A nibble's highest bit says in which half of the table its entry is.
-    return _pick_bytes(*halves, nibbles >> 1 & 0x4444 | 0x3210)
-
-
-@triton.jit
-def _table_bits(words, dtype, BYTE):
+def _table_bits(words, WORDS, BYTE):
     """16 bits of what _table_entries gives, from BYTE up."""
+    places = words & 0x77777777
+    halves = words >> 1 & 0x44444444 | 0x32103210  # By each nibble's highest bit.
     pairs = ()
     for shift in tl.static_range(0, 32, 16):
-        low = _table_bytes(words >> shift, dtype, BYTE)
-        high = _table_bytes(words >> shift, dtype, BYTE + 1)
+        low = _table_bytes(places >> shift, halves >> shift, WORDS, BYTE)
+        high = _table_bytes(places >> shift, halves >> shift, WORDS, BYTE + 1)
         for j in tl.static_range(2):  # The high nibble's two bytes come first.
-            pair = _pick_bytes(low, high, tl.full((), 0x4051 + 0x2222 * j, tl.int32))
+            order = tl.full(words.shape, 0x4051 + 0x2222 * j, tl.int32)
+            pair = _pick_bytes(low, high, order)
             pairs += (tl.join(pair, pair >> 16).to(tl.int16),)
     bits = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
     return bits.reshape(words.shape[0], words.shape[1], 2, 4)
@@ -76,10 +83,14 @@ def _table_bits(words, dtype, BYTE):
 def _table_entries(words, dtype, SCALES):
     """With two more axes: a word's value 2j + h is at h, j."""
     if SCALES.has_ptx:
-        bits = _table_bits(words, dtype, 0)
         if dtype == tl.float32:
-            high = _table_bits(words, dtype, 2)
-            bits = high.to(tl.int32) << 16 | bits.to(tl.int32) & 0xFFFF
+            low = _table_bits(words, _FP32_WORDS, 0)
+            high = _table_bits(words, _FP32_WORDS, 2)
+            bits = high.to(tl.int32) << 16 | low.to(tl.int32) & 0xFFFF
+        else:
+            bits = _table_bits(
+                words, _FP16_WORDS if dtype == tl.float16 else _BF16_WORDS, 0
+            )
         return bits.to(dtype, bitcast=True)
     else:
         shifts = 8 * tl.arange(0, 4)[None, :] + 4 - 4 * tl.arange(0, 2)[:, None]
@@ -124,10 +135,6 @@ def _widen_nf4_kernel(
 
 def _nf4_scale_block(shape: Sequence[int], n: int, k: int) -> tuple[int, int] | None:
     return (1, 64) if k % 64 == 0 and shape == (n, k // 64) else None
-
-
-def _nf4_table(device: torch.device) -> Tensor:
-    return torch.tensor(_NF4_TABLE.value, dtype=torch.float32, device=device)
 
 
 def _pack_nf4(values: Tensor) -> Tensor:
