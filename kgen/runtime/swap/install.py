@@ -15,14 +15,19 @@ from torch import nn
 
 from kgen.runtime.swap.calls import _Swap
 from kgen.runtime.swap.checkpoints import _pending_checkpoint
-from kgen.runtime.swap.layers import _is_linear, _is_swapped, _own_forward
+from kgen.runtime.swap.layers import (
+    _instance_forward,
+    _is_linear,
+    _is_swapped,
+    _own_forward,
+)
 from kgen.runtime.swap.sites.site import _Owner
 from kgen.runtime.swap.subclass import _subclass
 
 
 def _has_our_forward(layer: Any) -> bool:
     """Whether it is a linear layer that swap has given a forward."""
-    function: Any = getattr(layer.__dict__.get("forward"), "__func__", None)
+    function = _instance_forward(layer)
     return _is_swapped(function) and function.is_on_instance
 
 
@@ -79,7 +84,7 @@ def _replaced_forward(layer: Any) -> Callable | None:
     """The function of the instance's own forward, as it is without any swap."""
     if _has_our_forward(layer):
         return layer.forward.replaced
-    return getattr(layer.__dict__.get("forward"), "__func__", None)
+    return _instance_forward(layer)
 
 
 def _install(module: Any, owner: _Owner) -> None:

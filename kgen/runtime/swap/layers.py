@@ -77,10 +77,16 @@ def _own_forward(module: Any) -> Callable:
     return forward.stands_for.forward if _is_swapped(forward) else forward
 
 
+def _instance_forward(module: Any) -> Any:
+    """The function behind a method that is set on the instance, or None."""
+    forward = module.__dict__.get("forward")
+    # Under torch 2.11's compiler, getattr with a default does not find __func__.
+    return forward.__func__ if isinstance(forward, MethodType) else None
+
+
 def _fake_quantises(module: Any) -> bool:
     """Whether its forward is compressed-tensors', which rounds what it multiplies."""
-    function = getattr(module.__dict__.get("forward"), "__func__", None)
-    return _is_from(function, "compressed_tensors")
+    return _is_from(_instance_forward(module), "compressed_tensors")
 
 
 def _is_usual_forward(module: Any, forward: Any) -> bool:

@@ -240,10 +240,12 @@ def test_layers_that_swap_quantises_get_the_block():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", ["bitsandbytes", "compressed-tensors"])
+@pytest.mark.parametrize("library", ["bitsandbytes", "compressed-tensors", "transformers"])
 def test_it_compiles_with_no_graph_break(tmp_path, library):
     if library == "bitsandbytes":
         report = served(model := by_bitsandbytes(tmp_path), "nf4", loss=False)
+    elif library == "transformers":
+        report = served(model := in_block_fp8(tmp_path)[0], "fp8", loss=False)
     else:
         by_compressed_tensors(tmp_path, "W4A16")
         report = served(model := load(tmp_path), "int4", loss=False)
