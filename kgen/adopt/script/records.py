@@ -85,9 +85,7 @@ class Outcome:
     """What became of some calls in the second run."""
 
     counts: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # By kind and reason.
-    cases: list[tuple[str, Case | None]] = field(
-        default_factory=list
-    )  # By kind of site, for one token.
+    cases: list[tuple[str, Case | None]] = field(default_factory=list)  # Each after its kind.
     weights: set[str] = field(default_factory=set)  # The parameters that kernels took.
     owners: list[str] = field(default_factory=list)  # The modules that the calls were for.
 

@@ -48,11 +48,9 @@ def table(lesson: Lesson, patch: Path) -> Iterator[str]:
     for row in rows:
         groups[row.kind, str(row.place), row.fate][row.name] = ""
     cells = [(kind, _grouped(names)[""], *rest) for (kind, *rest), names in groups.items()]
-    widths = [min(max(len(each[i]) for each in cells), 40) for i in range(3)] if cells else []
+    widths = [min(max(len(each[i]) for each in cells), 48) for i in range(3)] if cells else []
     for *first, fate in cells:
-        yield (
-            "  " + "".join(f"{x:{width}}  " for x, width in zip(first, widths, strict=True)) + fate
-        )
+        yield "  ".join(["", *map(str.ljust, first, widths), fate])
 
 
 def verdict(lesson: Lesson) -> Iterator[str]:
@@ -68,6 +66,8 @@ def verdict(lesson: Lesson) -> Iterator[str]:
     limits += [seen.findings.min_rows.get(kind, 0) for kind in lesson.of_swap.fused]
     if max(limits) > lesson.tokens[-1]:
         yield FEW_ROWS
+    if any("transformers" in place.file.parts for _, place, _ in seen.models):
+        yield "This is a model of transformers. For its trainers and LoRA, adopt its config too."
     if seen.was_compiled:
         yield COMPILED
 
@@ -137,7 +137,8 @@ def _products(lesson: Lesson) -> Iterator[Row]:
         if not is_head and (product.weight not in weights or _is_missed_loss(lesson, product)):
             kind = "loss" if product.loss else "attention" if "attention" in product.op else ""
             fate = f"left to torch: {_reason(lesson, product, edits)}"
-            yield Row(kind or product.op, product.module, product.place, fate)
+            place = next((x.place for x in edits if x.method == "head"), product.place)
+            yield Row(kind or product.op, product.module, place, fate)
 
 
 def _is_missed_loss(lesson: Lesson, product: Product) -> bool:

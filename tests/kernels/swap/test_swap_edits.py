@@ -208,7 +208,8 @@ class Gated(Apart):
 
 class Scaled(Apart):
     def forward(self, x, factor=1.0):
-        return self.out(attend(self.q(x), self.k(x), self.v(x))) * factor
+        heads = (each.tanh() for each in (self.q(x), self.k(x), self.v(x)))
+        return self.out(attend(*heads)) * factor
 
 
 class Shadowing(Apart):

@@ -88,9 +88,14 @@ class _BranchSource:
         return None
 
     def is_in_inner_scope(self, node: Any) -> bool:
-        while (node := self.parents[node]) is not self.function:
-            if isinstance(node, _INNER_SCOPES):
+        """What a comprehension first iterates over is computed outside it."""
+        while (parent := self.parents[node]) is not self.function:
+            if isinstance(parent, ast.comprehension) and node is parent.iter:
+                whole = self.parents[parent]
+                parent = whole if parent is whole.generators[0] else parent
+            elif isinstance(parent, _INNER_SCOPES):
                 return True
+            node = parent
         return False
 
     def reads_of_input(self) -> list[ast.Name] | None:

@@ -1,9 +1,9 @@
 """A head whose loss is computed elsewhere
 
-The head gives a tensor with no values yet. It follows a scale, a soft cap, a slice and
-a change of shape, and F.cross_entropy then runs the fused loss. Any other op first
-computes the real logits. The call holds its own copies of the input and the weight, so
-those are the values at the call, whatever has changed since.
+The head gives a tensor with no values yet. It follows a scale, a soft cap, a slice
+and a change of shape, and F.cross_entropy then runs the fused loss. Any other op
+first computes the real logits. The call holds its own copies of the input and the
+weight, so those are the values at the call, whatever has changed since.
 """
 
 import contextlib

@@ -98,7 +98,8 @@ class _HalfBlock:
     def flaw(self, module: Any) -> str | None:
         if _has_few_rows(self.x, self.serving.limit(0)):
             return _FEW_ROWS
-        if (_autocast_dtype(self.x) or self.x.dtype) != self.x.dtype != torch.float32:
+        cast = _autocast_dtype(self.x)
+        if cast and self.x.dtype not in (cast, torch.float32):
             return _MIXED_DTYPES
         reason = _watcher(module)
         return reason and f"its branch {reason}"
@@ -150,23 +151,21 @@ class _HalfBlock:
         if self.x.dim() != 3 or not (form.is_cut or len(form.first) == 3):
             return {}, None
         layers = {name: self.layer(name) for name in form.first}
-        if reason := self.qkv([*layers.values()], None).obstacle(
-            self.serving.swap, self.x
-        ):
+        call = self.qkv([*layers.values()], None)
+        if reason := call.obstacle(self.serving.swap, self.x):
             return {}, reason
         if form.is_cut:
             return {form.first[0]: lambda _: _Uncut(self, *layers.values())}, None
         # The op takes q first, and k and v, which are alike, in either order.
         heights = {name: layer.out_features for name, layer in layers.items()}
         names = sorted(heights, key=lambda x: [*heights.values()].count(heights[x]))
-        if not _head_size([heights[name] for name in names]):
+        ordered = [heights[name] for name in names]
+        if not _head_size(ordered):
             return {}, None
 
         @functools.cache
         def results() -> dict[str, Tensor]:
-            found = self.run_qkv(
-                [layers[x] for x in names], [heights[x] for x in names]
-            )
+            found = self.run_qkv([layers[name] for name in names], ordered)
             return dict(zip(names, found, strict=True))
 
         return {name: lambda _, name=name: results()[name] for name in names}, None
