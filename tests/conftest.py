@@ -1,7 +1,9 @@
 """Runs kgen's commands, and skips the tests that need a GPU where there is none."""
 
+import os
 import shlex
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 from click.testing import CliRunner
@@ -16,6 +18,10 @@ def has_gpu():
     import torch  # Late, since the generator's tests run without it.
 
     return torch.cuda.is_available()
+
+
+if find_spec("torch") and not has_gpu():  # Triton reads it when any test first imports it.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_addoption(parser):

@@ -88,9 +88,10 @@ def test_a_llama_gets_its_modules_a_swap_and_its_shapes(adopt, kgen):
         (
             LLAMA | {"tie_word_embeddings": True},
             "--weights int4",
-            "loss log_probs int4 lora_int4 rope norm",
+            "loss log_probs int4 lora_int4 rope norm block_int4 block_int4_lora mlp_silu_int4 "
+            "mlp_silu_int4_lora",
         ),
-        (LLAMA, "--weights fp8 --no-lora", "loss log_probs fp8 rope norm"),
+        (LLAMA, "--weights fp8 --no-lora", "loss log_probs fp8 rope norm block_fp8 mlp_silu_fp8"),
     ],
 )
 def test_each_case_fits_a_module_and_each_module_a_case(adopt, config, flags, sites):
@@ -134,6 +135,10 @@ def test_a_users_file_is_kept_unless_forced(adopt, kgen, snapshot, name, is_fore
     path = Path("app", name)
     path.write_text("mine = 1\n" if is_foreign else f"{path.read_text()}mine = 1\n")
     before = snapshot()
+    if name == "_kgen_swap.py" and not is_foreign:  # Nothing needs it rewritten.
+        kgen("adopt model -o app --tokens 64")
+        assert "mine = 1" in path.read_text()
+        return
     output = kgen("adopt model -o app --tokens 64", 1)
     assert name in output and "--force" in output and snapshot() == before
     kgen("adopt model/config.json -o app --tokens 64 --force")

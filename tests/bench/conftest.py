@@ -1,6 +1,5 @@
 """A stand-in for the GPU's clock, so that all of `kgen bench` runs on the CPU."""
 
-import os
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,7 +14,6 @@ sys.path += [str(ROOT / "benchmarks"), str(ROOT / "tests" / "kernels")]
 if not torch.cuda.is_available():
     import interpreter_patch
 
-    os.environ["TRITON_INTERPRET"] = "1"
     interpreter_patch.apply()
 
 

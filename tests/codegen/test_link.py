@@ -42,6 +42,9 @@ COMMANDS = [
     "experts --dtype any --activation gelu",
     "experts --no-backward",
     "experts --lora",
+    "mlp --weights nf4 --lora",
+    "qkv --weights int8 --dtype any --no-backward --cpu torch",
+    "linear --weights nf4 --activation gelu",
 ]
 
 

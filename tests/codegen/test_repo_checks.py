@@ -35,6 +35,10 @@ OWN_KINDS = [
 ]
 LAYERS = [
     "linear --weights int4",
+    "linear --weights nf4 --activation silu --cpu torch",
+    "linear --weights nf4 --lora --dtype any",
+    "mlp --weights nf4 --lora --cpu torch",
+    "qkv --weights fp8 --dtype any",
     "linear --lora",
     "linear --lora --dtype fp32 --no-backward --cpu torch",
     "linear --lora --weights fp8 --dtype any --activation silu --cpu torch",

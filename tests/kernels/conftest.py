@@ -1,8 +1,5 @@
 """Runs the kernels on the GPU if there is one, and in Triton's interpreter if there is not."""
 
-import os
-import sys
-
 import interpreter_patch
 import pytest
 import torch
@@ -13,9 +10,6 @@ torch.set_num_threads(1)  # The workers already fill the cores.
 torch.backends.mkldnn.enabled = False
 
 if not torch.cuda.is_available():
-    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
-        raise pytest.UsageError("a test imported triton before TRITON_INTERPRET could be set")
-    os.environ["TRITON_INTERPRET"] = "1"
     interpreter_patch.apply()
 
 

@@ -4,7 +4,6 @@ They drive kgen by its command line alone, against the records in releases/. rec
 says how those are made. A release's records never change.
 """
 
-import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -18,7 +17,6 @@ sys.path.append(str(Path(__file__).parents[1] / "kernels"))
 if not torch.cuda.is_available():
     import interpreter_patch
 
-    os.environ["TRITON_INTERPRET"] = "1"
     interpreter_patch.apply()
 
 

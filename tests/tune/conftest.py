@@ -1,6 +1,5 @@
 """Runs `kgen tune` in Triton's interpreter, against a clock that each test sets."""
 
-import os
 import shlex
 import sys
 from functools import cache
@@ -20,7 +19,6 @@ sys.path.append(str(Path(__file__).parents[1] / "kernels"))
 if not torch.cuda.is_available():
     import interpreter_patch
 
-    os.environ["TRITON_INTERPRET"] = "1"
     interpreter_patch.apply()
 
 render_once, format_once = cache(render_module), cache(formatted)

@@ -11,7 +11,7 @@ from kgen.runtime.planner.tiles import _TILES, _Tile
 
 
 class _WideningCosts(NamedTuple):
-    """The cost model of such tiles on an H100, fitted to timings of 16 shapes."""
+    """The cost model of such tiles on an H100, fitted to timings."""
 
     widen_ns: float  # An SM's time for a value of the weight,
     input_ns: float  # for one of the input,
@@ -112,7 +112,7 @@ class _NibblesProblem(_QuantisedProblem):
     """For int4."""
 
     weight_bytes = 0.5
-    tiles: tuple[_Tile, ...] = (
+    tiles = (
         #       m    n    k  warps stages per_sm tma    persistent transposed
         _Tile( 16,  64, 256, 4,    3,     5,     True,  False,     True),
         _Tile( 16, 128, 128, 4,    4,     3,     True,  False,     True),
@@ -129,12 +129,20 @@ class _NibblesProblem(_QuantisedProblem):
     )  # fmt: skip
 
 
-class _TableProblem(_NibblesProblem):
-    """For nf4. It is not fitted: looking a value up takes 2.5 times int4's work."""
+class _TableProblem(_QuantisedProblem):
+    """For nf4."""
 
-    tiles = tuple(
-        tile._replace(per_sm=1) if tile.m == 64 else tile  # It needs more registers.
-        for tile in _NibblesProblem.tiles
-        if tile.m <= 128
-    )
-    costs = _NibblesProblem.costs._replace(widen_ns=0.013)
+    weight_bytes = 0.5
+    tiles = (
+        #       m    n    k  warps stages per_sm tma    persistent transposed
+        _Tile( 16, 128, 128, 4,    4,     3,     True,  False,     True),
+        _Tile( 32,  64, 128, 4,    4,     4,     True,  False,     True),
+        _Tile( 64,  64, 128, 4,    3,     3,     True,  False,     True),
+        _Tile( 16,  64, 128, 4,    4,     5,     False, False,     True),
+        _Tile( 32,  64, 128, 4,    4,     4,     False, False,     True),
+        _Tile( 64,  64, 128, 4,    3,     2,     False, False,     True),
+    )  # fmt: skip
+    costs = _WideningCosts(
+        widen_ns=0.0332, input_ns=0, multiply_ns=0.000297, scaled_ns=0.00031,
+        wait_ns=285, pointer_pace=1.01, fill_ns=2840, bytes_per_ns=2740, sum_ns=738,
+    )  # fmt: skip

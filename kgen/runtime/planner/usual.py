@@ -1,8 +1,9 @@
 """Fewer kernels for rows that keep changing
 
-Batches that are padded to their longest, or have no pads, bring another number of rows
-in each step. Were each given its best tiles, a model would need some fifty kernels, and
-a run would keep stopping to compile them. Two tiles serve nearly as well.
+Batches that are padded to their longest, or have no pads, bring another number of
+rows in each step. Were each given its best tiles, a model would need some fifty
+kernels, and a run would keep stopping to compile them. Two tiles serve nearly as
+well.
 """
 
 import functools

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from kgen.runtime.swap.calls import _Swap
-from kgen.runtime.swap.compressed import _compressed_modules, _hold_back_widening
+from kgen.runtime.swap.compressed import _hold_back_widening, _why_all_are_widened
 from kgen.runtime.swap.install import _install, _installed, _owner_of
 from kgen.runtime.swap.layers import (
     _fake_quantises,
@@ -21,12 +21,10 @@ from kgen.runtime.swap.layers import (
     _Unfit,
 )
 from kgen.runtime.swap.quantising import (
-    _READ_BY_ITS_PARENT,
     _accept_quantised_state,
     _find_quantisable,
     _quantise,
     _Quantising,
-    _reason_of_parents,
 )
 from kgen.runtime.swap.report import _Report
 from kgen.runtime.swap.saving import _save_as_compressed
@@ -230,27 +228,13 @@ def _quantise_model(
     _save_as_compressed(model)
 
 
-def _why_all_are_widened(
-    model: nn.Module, layers: list[_Found], kernels: Collection[str]
-) -> str | None:
-    """compressed-tensors widens all of a model's layers, or none."""
-    served = {x.name for x in layers if x.site and x.site.kind in kernels}
-    for name, _ in _compressed_modules(model):
-        if name not in served:
-            return f"compressed-tensors will widen it, since {name} is not served"
-        if _reason_of_parents(model, name) == _READ_BY_ITS_PARENT:
-            return (
-                f"compressed-tensors will widen it, since the model reads {name}.weight"
-            )
-    return None
-
-
 def _take_layers(
     report: _Report, model: nn.Module, layers: list[_Found], settings: _Settings
 ) -> None:
     """Those that are quantised."""
     kernels = report._swap.kernels
-    widening = _why_all_are_widened(model, layers, kernels)
+    served = {x.name for x in layers if x.site and x.site.kind in kernels}
+    widening = _why_all_are_widened(model, served)
     for found in layers:
         site = found.site
         if isinstance(site, _Stored) and site.kind in kernels:

@@ -1,15 +1,16 @@
 """Keeping a model of compressed-tensors compressed
 
-transformers loads it with a hook that widens every layer in the model's first call. If
-`swap` serves them all, it holds that hook back for as long as it does.
+transformers loads it with a hook that widens every layer in the model's first call.
+If `swap` serves them all, it holds that hook back for as long as it does.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import nn
 
 from kgen.runtime.swap.formats import _COMPRESSED_TENSORS
+from kgen.runtime.swap.quantising import _READ_BY_ITS_PARENT, _reason_of_parents
 from kgen.runtime.swap.sites.stored import _stored_site
 
 
@@ -17,6 +18,16 @@ def _compressed_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, module in model.named_modules():
         if _COMPRESSED_TENSORS.is_compressed(module):
             yield name, module
+
+
+def _why_all_are_widened(model: nn.Module, served: Collection[str]) -> str | None:
+    """The hook widens all of a model's layers, or none."""
+    for name, _ in _compressed_modules(model):
+        if name not in served:
+            return f"compressed-tensors will widen it, since {name} is not served"
+        if _reason_of_parents(model, name) == _READ_BY_ITS_PARENT:
+            return f"compressed-tensors will widen it, since {name}.weight is read"
+    return None
 
 
 class _UnlessServed:

@@ -1,6 +1,7 @@
 """How other libraries store a quantised layer
 
-Each format gives views of the layer's own tensors, as a generated function takes them.
+Each format gives views of the layer's own tensors, as a generated function takes
+them.
 """
 
 import math
