@@ -95,18 +95,21 @@ class _WithoutPads:
         live, is_mask_needed = torch.stack(facts).tolist()  # The one wait for the GPU.
 
         total, rows = kept.numel(), _rows_to_keep(live, kept.numel())
+        drops_mask = not is_mask_needed and _needs_no_mask(self.backbone, kwargs)
+        keywords: dict[str, Any] = {"attention_mask": None} if drops_mask else {}
         if rows > _MOST_LIVE * total:
             self.swap.rows["all"] += total
-            return {}
+            # Even so, attention is faster with no mask. transformers drops a full one.
+            gains = drops_mask and live < total
+            is_unseen = gains and not _backbone_flaw(self.backbone, self.swap.chains)
+            return keywords if is_unseen else {}
         if reason := _backbone_flaw(self.backbone, self.swap.chains):
             self.swap.pads_kept[reason] += 1
             return {}
         self.swap.rows.update({"all": total, "left out": total - rows})
         blocks = _blocks_of(self.backbone)
         self.live = _LiveRows(is_live, rows, blocks[0], blocks[-1])
-        if is_mask_needed or not _needs_no_mask(self.backbone, kwargs):
-            return {_LIVE_ROWS: self.live}
-        return {_LIVE_ROWS: self.live, "attention_mask": None}
+        return keywords | {_LIVE_ROWS: self.live}
 
     def padded_rows(self, x: Tensor) -> Tensor:
         """A router's loss takes a row for each place, and applies the mask itself."""

@@ -148,6 +148,20 @@ def test_a_block_may_run_twice():
     assert not assert_unchanged(model, padded("1100", "1000") | {"use_cache": False}).rows_left_out
 
 
+@pytest.mark.parametrize("last, needs_mask", [("1111111110", False), ("0111111111", True)])
+def test_a_few_pads_keep_their_rows_and_on_the_right_need_no_mask(monkeypatch, last, needs_mask):
+    def attend(*args, attn_mask=None, **options):
+        masks.append(attn_mask)
+        return real(*args, attn_mask=attn_mask, **options)
+
+    masks, real = [], torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    report = assert_unchanged(built(num_hidden_layers=1), padded("1111111111", last))
+    ours, theirs = masks[-2:]
+    assert not report.rows_left_out
+    assert theirs is not None and (ours is not None) == needs_mask
+
+
 def test_a_full_batch_takes_the_usual_path():
     report = assert_unchanged(built(num_hidden_layers=1), padded("1" * 10, "1" * 9 + "0"))
     assert "0% of 20 rows left out" in str(report)
