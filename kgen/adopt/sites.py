@@ -70,6 +70,8 @@ def find(
             findings.sites[found.name] = found.site.kind
             findings.skipped.pop(found.name, None)
             is_needed = found.name in _outside_blocks(findings.sites)
+            if holds_quantised and found.site.kind == "rope" and not is_needed:
+                continue  # Its module would be written only for a block that steps aside.
             min_rows = found.site.rows_needed(found.module, width)
             for kind, shape in _shapes(model, found):
                 shapes = [shape] if shape and is_needed else []

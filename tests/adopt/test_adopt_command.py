@@ -88,10 +88,10 @@ def test_a_llama_gets_its_modules_a_swap_and_its_shapes(adopt, kgen):
         (
             LLAMA | {"tie_word_embeddings": True},
             "--weights int4",
-            "loss log_probs int4 lora_int4 rope norm block_int4 block_int4_lora mlp_silu_int4 "
+            "loss log_probs int4 lora_int4 norm block_int4 block_int4_lora mlp_silu_int4 "
             "mlp_silu_int4_lora",
         ),
-        (LLAMA, "--weights fp8 --no-lora", "loss log_probs fp8 rope norm block_fp8 mlp_silu_fp8"),
+        (LLAMA, "--weights fp8 --no-lora", "loss log_probs fp8 norm block_fp8 mlp_silu_fp8"),
     ],
 )
 def test_each_case_fits_a_module_and_each_module_a_case(adopt, config, flags, sites):
