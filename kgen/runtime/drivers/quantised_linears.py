@@ -25,7 +25,7 @@ from kgen.runtime.weights.products import (
     _launch_widening,
 )
 
-_MOST_ROWS_APART = 256
+_MOST_ROWS_APART = 256  # From there on, widening in registers gains little or nothing.
 
 
 class _WideningRoom:
@@ -93,6 +93,7 @@ class _QuantisedLinears(_Linears):
         return found
 
     def multiplies_apart(self, x: Tensor) -> bool:
+        """Only half precision is widened in registers."""
         if not (self.stages.recipe and self.is_quantised and x.itemsize == 2):
             return False
         return x.numel() > 0 and len(x) <= _MOST_ROWS_APART

@@ -238,7 +238,7 @@ def _take_layers(
     for found in layers:
         site = found.site
         if isinstance(site, _Stored) and site.kind in kernels:
-            if widening and not site.format.runs_by_itself:
+            if widening and site.format.is_compressed(found.module):
                 found = found._replace(site=None, reason=widening)
             elif site.quantises_activations:
                 report._swap.notes.add(_ACTIVATIONS_STAY_WIDE)

@@ -29,7 +29,6 @@ def _unserved(scheme: str) -> _Unfit:
 
 class _Format:
     keeps_dtype = False  # Whether its result has the input's dtype under autocast too.
-    runs_by_itself = True  # Whether the layer's own forward works on what it stores.
 
     def has(self, layer: Any) -> bool:
         raise NotImplementedError
@@ -37,6 +36,10 @@ class _Format:
     def kind(self, layer: Any) -> str:
         """As --weights names it. Raises _Unfit for a scheme that no kernel reads."""
         raise NotImplementedError
+
+    def is_compressed(self, layer: Any) -> bool:
+        """Whether the layer's own forward cannot read what it stores."""
+        return False
 
     def quantises_activations(self, layer: Any) -> bool:
         return False
@@ -166,8 +169,6 @@ class _Scheme(NamedTuple):
 
 class _CompressedTensors(_Format):
     """Its layers cannot run as they are loaded. A hook first widens them all."""
-
-    runs_by_itself = False
 
     def has(self, layer: Any) -> bool:
         return "quantization_scheme" in vars(layer)

@@ -66,15 +66,18 @@ def _table_bytes(places, halves, WORDS, BYTE):
 def _table_bits(words, WORDS, BYTE):
     """16 bits of what _table_entries gives, from BYTE up."""
     places = words & 0x77777777
-    halves = words >> 1 & 0x44444444 | 0x32103210  # By each nibble's highest bit.
+    # By its highest bit, nibble i picks byte i or byte 4 + i: one from either half.
+    halves = words >> 1 & 0x44444444 | 0x32103210
     pairs = ()
     for shift in tl.static_range(0, 32, 16):
         low = _table_bytes(places >> shift, halves >> shift, WORDS, BYTE)
         high = _table_bytes(places >> shift, halves >> shift, WORDS, BYTE + 1)
-        for j in tl.static_range(2):  # The high nibble's two bytes come first.
+        for j in tl.static_range(2):
+            # The bytes 1, 5, 0, 4 and then 3, 7, 2, 6: a high nibble's entry is first.
             order = tl.full(words.shape, 0x4051 + 0x2222 * j, tl.int32)
             pair = _pick_bytes(low, high, order)
             pairs += (tl.join(pair, pair >> 16).to(tl.int16),)
+    # The outer join gives the last axis, so this puts the pairs in their order.
     bits = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
     return bits.reshape(words.shape[0], words.shape[1], 2, 4)
 

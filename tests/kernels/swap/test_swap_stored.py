@@ -195,6 +195,41 @@ def test_after_an_undo_compressed_tensors_runs_the_model_as_before(tmp_path):
     assert torch.equal(logits(model)["logits"], logits(load(tmp_path))["logits"])
 
 
+def test_an_undo_of_some_layers_widens_them_all(tmp_path):
+    by_compressed_tensors(tmp_path, "W4A16")
+    served(model := load(tmp_path), "int4")
+    served(model, "int4", min_rows=5, where=lambda name, _: "mlp" in name).undo()
+    assert_same(logits(model), logits(load(tmp_path)))
+
+
+@pytest.mark.parametrize("part", ["", "model"], ids=["whole", "backbone"])
+def test_a_cast_of_compressed_fp8_keeps_its_scales(tmp_path, part):
+    by_compressed_tensors(tmp_path, "FP8_DYNAMIC")
+    logits(wide := with_wide_activations(tmp_path))  # Which widens it.
+    served(model := load(tmp_path), "fp8")
+    with torch.no_grad():
+        found, wanted = (x.float().get_submodule(part)(TOKENS["input_ids"]) for x in (model, wide))
+    assert_same({"result": found[0]}, {"result": wanted[0]})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_a_compressed_model_with_adapters_generates_and_merges_as_before(tmp_path, use_dora):
+    peft = pytest.importorskip("peft")
+    by_compressed_tensors(tmp_path, "W8A8")
+    logits(wide := with_wide_activations(tmp_path))
+    adapted(wide, use_dora=use_dora).save_pretrained(tmp_path / "adapter")
+    ours, theirs = (
+        peft.PeftModel.from_pretrained(with_wide_activations(tmp_path), tmp_path / "adapter")
+        for _ in range(2)
+    )
+    served(ours, "int8")
+    assert_same(
+        *(logits(each.get_base_model()) for each in (ours, theirs))
+    )  # As generate calls it.
+    assert_same(*(logits(each.merge_and_unload(safe_merge=True)) for each in (ours, theirs)))
+
+
 def test_a_compressed_layer_runs_in_torch_in_a_dtype_that_was_not_adopted(tmp_path):
     by_compressed_tensors(tmp_path, "W4A16")
     report = served(model := load(tmp_path), "int4", "bf16")

@@ -89,7 +89,7 @@ class _Stored(_OnStoredWeight):
     def call(
         self, owner: _Owner, module: Any, forward: Callable, args: tuple, kwargs: dict
     ) -> Any:
-        if self.format.runs_by_itself or self.held(module) is None:
+        if not self.format.is_compressed(module):
             return super().call(owner, module, forward, args, kwargs)
 
         def in_torch(layer: Any, input: Tensor) -> Tensor:
