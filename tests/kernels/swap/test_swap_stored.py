@@ -15,7 +15,7 @@ from checkpoints import (  # noqa: E402
     with_wide_activations,
 )
 from families import llama  # noqa: E402
-from support import slow  # noqa: E402
+from support import DEVICE, slow  # noqa: E402
 from swapping import assert_same, batch, padded, round_like, step, swap  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:swap")
@@ -207,8 +207,9 @@ def test_a_cast_of_compressed_fp8_keeps_its_scales(tmp_path, part):
     by_compressed_tensors(tmp_path, "FP8_DYNAMIC")
     logits(wide := with_wide_activations(tmp_path))  # Which widens it.
     served(model := load(tmp_path), "fp8")
+    model.to(DEVICE, torch.float32)
     with torch.no_grad():
-        found, wanted = (x.float().get_submodule(part)(TOKENS["input_ids"]) for x in (model, wide))
+        found, wanted = (x.get_submodule(part)(TOKENS["input_ids"]) for x in (model, wide))
     assert_same({"result": found[0]}, {"result": wanted[0]})
 
 
@@ -243,22 +244,21 @@ def test_a_layer_that_the_checkpoint_left_wide(tmp_path):
     assert_blocks_ran_on(load(tmp_path), "int4", logits(load(tmp_path)))
 
 
-@pytest.mark.slow
-def test_adapters_train_on_compressed_layers(tmp_path):
-    by_compressed_tensors(tmp_path, "W8A8")  # peft itself takes no packed layer.
-    logits(wide := with_wide_activations(tmp_path))  # Which widens it.
-    model, wide = adapted(load(tmp_path)).train(), adapted(wide).train()
-    report = served(model, "int8")
-    assert_same(step(model, **TOKENS), step(wide, **TOKENS))
-    assert_blocks_ran(report)
-
-
 @pytest.mark.parametrize("family", ["llama", *slow("phi3")])
 def test_transformers_block_fp8(tmp_path, family):
     model, wide = in_block_fp8(tmp_path, family=family)
     before = memory_of(model)
     assert "Activations stay wide" in str(assert_blocks_ran_on(model, "fp8", logits(wide)))
     assert memory_of(model) == before
+
+
+@pytest.mark.slow
+def test_adapters_train_on_block_fp8(tmp_path):
+    model, wide = (adapted(each).train() for each in in_block_fp8(tmp_path))
+    wide.load_state_dict({k: x for k, x in model.state_dict().items() if "lora" in k}, strict=False)
+    report = served(model, "fp8")
+    assert_same(step(model, **TOKENS), step(wide, **TOKENS))
+    assert_blocks_ran(report)
 
 
 def test_fp8_in_other_blocks_is_skipped_by_its_name(tmp_path):
