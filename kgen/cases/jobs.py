@@ -155,6 +155,8 @@ def misfit(spec: Spec, case: Case) -> str | None:
         return "needs a bias" if case.bias == NO_BIAS else f"was not made for a {case.bias} bias"
     if spec.weights and (case.k or 0) % spec.weights.k_multiple:
         return f"needs a K that is a multiple of {spec.weights.k_multiple}"
+    if spec.weights and spec.op.is_block and case.n % spec.weights.k_multiple:
+        return f"needs an N that is a multiple of {spec.weights.k_multiple}"
     if spec.op.name == "qkv" and case.n % 2:
         return "needs an even N, since RoPE rotates pairs"
     if spec.op.is_block and case.layout not in (None, "NT"):

@@ -114,9 +114,9 @@ def test_it_takes_the_rows_that_bench_does(table, name):
     spec = spec_of(name)
     ops = ["", "mm", "linear", "linear_gelu_tanh", spec.op.name, spec.function.upper(), spec.name]
     biases = ["", "none", "row", "column", "full"]
-    sizes = ["8,,", "12,,", ",,", ",1,", "8,1,", "8,4,", "8,4,2", "8,1,2", "8,,2"]
+    sizes = ["8,,", "12,,", "64,,", ",,", ",1,", "8,1,", "8,4,", "8,4,2", "8,1,2", "8,,2"]
     rows = itertools.product(ops, ["", "bf16", "fp16", "fp32"], biases, sizes)
-    path = table("op,dtype,bias,k,batch,top,m,n\n" + "".join(f"{','.join(x)},8,8\n" for x in rows))
+    path = table("op,dtype,bias,k,batch,top,m,n\n" + "".join(f"{','.join(x)},8,64\n" for x in rows))
     expected = [misfit(spec, case) is None for case in read_sheet(path).cases]
     assert any(expected) and fitting(name, path) == expected
 

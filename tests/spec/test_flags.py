@@ -80,7 +80,7 @@ def test_default_bias():
         ("pointwise --epilogue 'x * 2'", "needs --name"),
         ("mm --epilogue 'x * 2'", "needs --name"),
         ("mm --weights int4", "mm takes no --weights"),
-        ("linear --weights nf4", "fp8, int8, int4"),
+        ("linear --weights fp4", "fp8, int8, int4, nf4"),
         ("linear --weights fp8 --batch-invariant", "exclude each other"),
         ("linear --weights fp8 --name f --epilogue x*scale --input scale:column", "an argument"),
         ("linear --weights fp8 --name quantize", "already used"),

@@ -10,6 +10,7 @@ from kgen.runtime.precompile.calls import _SampleCall
 from kgen.runtime.precompile.families.block import _BlockFamily
 from kgen.runtime.precompile.families.quantised import _QuantisedFamily
 from kgen.runtime.precompile.requests import _Sample
+from kgen.runtime.table import _TableRow
 
 _SCALE_FLAGS = "scales", "fp32_scales", "half_scales"
 
@@ -20,10 +21,15 @@ class _QuantisedBlockFamily(_BlockFamily, _QuantisedFamily):
         _BlockFamily.add_flags(self, parser)
         _QuantisedFamily.add_flags(self, parser)
 
-    def with_flags(self, given: Any = None, **flags: Any) -> Any:  # type: ignore[override]
+    def with_flags(self, *given: Any, **flags: Any) -> Any:
         of_scales = {name: flags.pop(name) for name in _SCALE_FLAGS if name in flags}
         family = _QuantisedFamily.with_flags(self, **of_scales)
-        return _BlockFamily.with_flags(family, given, **flags)
+        return _BlockFamily.with_flags(family, *given, **flags)
+
+    def can_run(self, row: _TableRow) -> bool:
+        """N is the K of its last layer."""
+        last_layer = dataclasses.replace(row, k=row.n)
+        return super().can_run(row) and super().can_run(last_layer)
 
     def block_calls(self, sample: _Sample) -> Iterable[_SampleCall]:
         widths = math.gcd(sample.sizes["N"], sample.sizes["K"])
