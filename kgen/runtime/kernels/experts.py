@@ -41,10 +41,12 @@ def _gate_and_up(weight, group, n, WIDTH, INTERLEAVED):
 @triton.jit
 def _joined_views(view, thin):
     """One view, in which the steps of K before 0 read `thin`."""
-    if isinstance(view[0], tl.tensor_descriptor):  # They share their coordinates.
-        return (view[0],) + thin
-    else:
+    if not isinstance(view[0], tl.tensor_descriptor):
         return view, thin
+    elif len(thin) == 2:  # Descriptors share their coordinates.
+        return view[0], thin[0], thin[1]
+    else:  # Triton 3.7 cannot return a sum of tuples that holds a constant.
+        return view[0], thin[0], thin[1], thin[2]
 
 
 @triton.jit

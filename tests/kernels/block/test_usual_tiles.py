@@ -2,20 +2,17 @@
 
 import torch
 from paths import launches, pretending
-from support import load
-
-from kgen.runtime import tools
+from support import DEVICE, load
 
 
 def kernels_for(counts):
     def empty(*shape):
-        return torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
+        return torch.empty(shape, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
 
     module = load("mlp")
     weights = empty(8192, 2048), empty(8192, 2048), empty(2048, 8192)
     with (
         pretending(module, arch="sm_90", sms=132, shared=232_448),
-        tools._on_meta_tensors(module),
         launches(module, run=False) as launched,
     ):
         for rows in counts:

@@ -38,7 +38,7 @@ def assert_same(found, wanted):
         ("int8", "scale", lambda x: x.new_ones(40, 4), RuntimeError, "K / 128"),
         ("int8", "scale", lambda x: x.new_ones(40), RuntimeError, r"got \(40,\)"),
         ("fp8", "scale", lambda x: x.new_ones(40, 2), RuntimeError, "ceil"),
-        ("fp8", "scale", torch.Tensor.double, RuntimeError, "scale must be torch.bfloat16 or"),
+        ("fp8", "scale", torch.Tensor.double, RuntimeError, "bfloat16, got torch.float64"),
         ("fp8", "scale", lambda x: None, TypeError, "scale must be a dense Tensor"),
         ("fp8", "scale", lambda x: x.to("meta"), RuntimeError, "scale must be on"),
         ("fp8", "scale", torch.Tensor.requires_grad_, RuntimeError, "get no gradient"),
