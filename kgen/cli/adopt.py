@@ -14,6 +14,7 @@ from kgen.errors import Refusal, UsageError
 from kgen.measure import machine
 from kgen.spec.adoption import QUANTISED_BY_SWAP, Adoption, in_order
 from kgen.spec.flags import make_spec
+from kgen.spec.variant import MATHS
 from kgen.spec.weights import WEIGHTS
 from kgen.vendor import adopted
 from kgen.vendor.folder import Folder
@@ -45,6 +46,11 @@ if TYPE_CHECKING:
     help=f"Make swap quantise linear layers to one of {', '.join(QUANTISED_BY_SWAP)}. "
     "With nf4, serve a model that bitsandbytes quantises as it loads.",
 )
+@click.option(
+    "--math",
+    metavar="KIND",
+    help=f"Make blocks and MLPs multiply in {' or '.join(MATHS)}. It changes results.",
+)
 @click.option("--lora/--no-lora", default=True, help="Serve peft's LoRA layers too (default).")
 @click.option(
     "--tokens",
@@ -61,6 +67,7 @@ def adopt(
     folder: Path,
     dtype: str | None,
     weights: str | None,
+    math: str | None,
     lora: bool,
     tokens: str | None,
     cpu: str | None,
@@ -72,7 +79,9 @@ def adopt(
     MODEL is a model of transformers or diffusers: a folder, a config file or a name on the hub.
     Only its config is read. For a model of your own, give its training script.
     """
-    flags = make_spec("linear", dtype="bf16" if dtype is None else dtype, weights=weights, cpu=cpu)
+    flags = make_spec(
+        "linear", dtype="bf16" if dtype is None else dtype, weights=weights, math=math, cpu=cpu
+    )
     counts = None if tokens is None else _parse_tokens(tokens)
     _check_words(words, script, weights)
     lesson = None
@@ -97,9 +106,13 @@ def adopt(
     from kgen.adopt import table
 
     dtype = flags.dtype if dtype else usual
-    adoption = Adoption(dtype, in_order(findings.shapes), cpu=flags.cpu, shim=shim)
+    math = flags.math.name if flags.math else None
+    adoption = Adoption(dtype, in_order(findings.shapes), cpu=flags.cpu, shim=shim, math=math)
+    _refuse_idle_math(adoption)
     if not script:
         _show_findings(type(built).__name__, findings, adoption)
+    if math:
+        _show_math(math)
     cases, patch = table.cases_text(adoption, findings, counts), lesson.patch if lesson else ""
     _show_written(adopted.write(adoption, cases, folder, force=force, patch=patch), folder)
     _show_next_steps(importing, script, has_patch=bool(patch))
@@ -112,6 +125,14 @@ def _check_words(words: tuple[str, ...], script: str | None, weights: str | None
         raise UsageError("Give one MODEL, or --script FILE with the script's arguments after --")
     if not script and words[0].endswith(".py"):
         raise UsageError(f"{words[0]} is no config. Write --script {words[0]}")
+
+
+def _refuse_idle_math(adoption: Adoption) -> None:
+    if adoption.math and not adoption.modules_with_math:
+        raise Refusal(
+            f"--math {adoption.math} serves blocks and MLPs whose weights are wide or in "
+            f"{adoption.math}, and this model has none. Leave it out."
+        )
 
 
 def _build(name: str, is_quantised: bool) -> tuple[Any, str]:
@@ -183,6 +204,15 @@ def _show_findings(model: str, findings: "Findings", adoption: Adoption) -> None
         click.echo(f"  skipped {skipped}: {reason}")
     if adoption.weights:
         click.echo(f"swap will quantise layers to {adoption.weights}, which cannot be undone.")
+
+
+def _show_math(math: str) -> None:
+    from kgen.runtime.swap.eight_bit import _ROWS_FOR_8_BITS
+
+    click.echo(
+        f"Blocks and MLPs will multiply in {math}, from {_ROWS_FOR_8_BITS} tokens in a call. "
+        "That changes results."
+    )
 
 
 def _show_written(written: adopted.Written, folder: Path) -> None:

@@ -15,6 +15,16 @@ def scaled(name: str) -> Ending:
     return Ending([Parameter(name, "number", label=name)], on_block=[change("_times", name)])
 
 
+def scales(spec: Spec) -> Ending:
+    """Those of 8-bit operands. A layer's kernels also serve its wide products, with none."""
+    if not spec.math:
+        return Ending()
+    names = ["a_scale", "b_scale", "up_start"] if spec.op.is_block else ["a_scale", "b_scale"]
+    if_given = "a_scale" if spec.op.name == "linear" else ""
+    step = change("_times_scales", *names, if_given=if_given)
+    return Ending([Parameter(name, "given") for name in names], on_block=[step])
+
+
 def vector_forms(spec: Spec) -> list[str]:
     """The forms of vector that a module is fast for, as a bias."""
     return [form for form in ("column", "row") if spec.bias in (form, "any")]

@@ -58,6 +58,11 @@ class Forward:
         return bool(self.fused and self.fused.keeps_pre)
 
     @property
+    def quantises(self) -> bool:
+        """Whether a call may ask for its wide operands to be multiplied in 8 bits."""
+        return bool(self.spec.math) and not self.spec.op.takes_8_bits
+
+    @property
     def reads(self) -> list[str]:
         """The tensors that its ending reads."""
         return self.ending.names("read")
@@ -116,7 +121,7 @@ class Forward:
         """The rest of what a plan is made for, each with its value in `_run`."""
         found = {"reads_bias": "beta != 0"} if "beta" in self.numbers else {}
         found |= {name: name for name in self.options}
-        if self.spec.op.product and "fp32" in self.spec.dtypes:
+        if self.spec.multiplies_float32:
             found["tf32"] = "tf32"
         return found
 
@@ -135,7 +140,9 @@ class Forward:
         # DTensor's cache of rules sees a bool only if an int or a dtype comes before it.
         if is_product:
             found.append(Argument("out_dtype", "ScalarType?", "out_dtype", "None"))
-        if is_product and self.fused:
+        if self.quantises:
+            found.append(Argument("in_8_bits", "bool", "True", "False"))
+        if self.fused and self.spec.op.serves_its_gradients:
             found.append(Argument("fused", "bool", "True", "False"))
         if self.keeps_pre:
             public = {argument.name: argument.public for argument in found}

@@ -77,6 +77,6 @@ def fused_of(spec: Spec) -> Fused | None:
 
 
 def epilogue_ending(spec: Spec) -> Ending:
-    """That of a product which also serves its own gradients. With no epilogue, it is empty."""
+    """That of a product. With no epilogue, it is empty."""
     fused = fused_of(spec)
-    return fused.ending(switchable=True) if fused else Ending()
+    return fused.ending(switchable=spec.op.serves_its_gradients) if fused else Ending()

@@ -220,20 +220,25 @@ class Gradients:
     def facts(self) -> dict[str, str]:
         """Each with its value in `_save`."""
         forward = self.forward
-        found = {"dtype": f"{forward.operands[0].name}.dtype"}
+        first = forward.operands[0].name
+        found = {"dtype": "_DTYPES[0]" if forward.spec.op.takes_8_bits else f"{first}.dtype"}
+        if forward.quantises:
+            found["in_8_bits"] = "in_8_bits"
         if self.bias_vectors:
             found["bias_shape"] = "() if bias is None else bias.shape"
         inputs = forward.fused.inputs.values() if forward.fused else ()
         unread = {each.name for each in inputs} - set(self.numbers)
         found |= {name: name for name in forward.numbers if name not in unread}
-        if self.derives and forward.spec.op.product:
+        if self.derives and forward.spec.op.serves_its_gradients:
             found["fused"] = "fused"
         return found
 
     @property
     def inputs_to_save(self) -> list[str]:
         """What `_save` calls each of the op's arguments, with _ for those that it ignores."""
-        used = {self.forward.operands[0].name, *self.facts, *(each.name for each in self.saved)}
+        used = {*self.facts, *(each.name for each in self.saved)}
+        if not self.forward.spec.op.takes_8_bits:  # It gives the dtype.
+            used.add(self.forward.operands[0].name)
         if self.bias_vectors:
             used.add("bias")
         return [name if name in used else "_" for name in self.forward.names]

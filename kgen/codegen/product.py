@@ -122,6 +122,8 @@ def loop_for(dtypes: tuple[str, ...]) -> Loop:
 
 def loop_for_weight(spec: Spec) -> Loop:
     wide = loop_for(spec.dtypes)
+    if spec.math:  # A block's 8-bit products are stacks, with a loop of their own.
+        return wide if spec.op.is_block else Loop("_multiply_with_math", wide.operands, ("SPAN",))
     if spec.weights and spec.dtype != "fp32":  # Only half precision is widened in registers.
         return Loop("_multiply_by_weight", (*wide.operands, "scale"), ("SCALES",))
     return wide

@@ -19,6 +19,7 @@ from kgen.spec.variant import DTYPES, Spec
 from kgen.spec.weights import WEIGHTS
 
 _HASH_PLACE = "<<hash>>"
+_MEANING = "LogProbs", "_in_torch", "_linear_in_8_bits", "_ProductIn8Bits", "_rows_in_8_bits"
 # Black and ruff break a long `a, b = x, y` alike only if its right side has brackets.
 _LONG_UNPACKING = re.compile(r"^(?=.{89})( +[\w.]+(?:, [\w.]+)+ = )([^#\n]*[\w)\]])$", re.MULTILINE)
 _LEFT_BY_AN_EMPTY_MACRO = re.compile(r"^ +\n", re.MULTILINE)
@@ -35,9 +36,9 @@ def render_runtime() -> str:
 
 
 def render_meaning(spec: Spec) -> str:
-    """The module's `_in_torch` and the type of its result. They read `torch` and `typing`."""
+    """The module's `_in_torch`, with what it defines for that. They read `torch` and `typing`."""
     statements = ast.parse(_unlinked_module(spec)).body
-    wanted = [x for x in statements if getattr(x, "name", "") in ("LogProbs", "_in_torch")]
+    wanted = [x for x in statements if getattr(x, "name", "") in _MEANING]
     return "\n".join(map(ast.unparse, wanted))
 
 
@@ -94,7 +95,7 @@ def _unlinked_module(spec: Spec, runtime_version: str = "") -> str:
         fused=fused_of(spec),
         public=Public(spec),
         has_half=spec.dtype != "fp32",
-        has_float32="fp32" in spec.dtypes,
+        has_float32="fp32" in spec.dtypes and not spec.op.takes_8_bits,
         tuned_rows=[tuned_table.row(entry) for entry in spec.tuning],
         has_torch_rows=any(entry.schedule.backend == "aten" for entry in spec.tuning),
         runtime_version=runtime_version,

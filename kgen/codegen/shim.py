@@ -185,7 +185,7 @@ def _flags(spec: Spec) -> list[str]:
         "no_bias": op.bias is not None,
         "backward": spec.backward,
         "deterministic": spec.backward and _has_a_vector(spec) and not op.own_kind,
-        "tf32": op.product and "fp32" in spec.dtypes,
+        "tf32": spec.multiplies_float32,
     }
     return [flag for flag in applies if applies[flag]]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from kgen.errors import UsageError
 from kgen.spec.flags import parse_command
-from kgen.spec.variant import ACTIVATIONS, DTYPES, Spec
+from kgen.spec.variant import ACTIVATIONS, DTYPES, MATHS, Spec
 from kgen.spec.weights import WEIGHTS
 
 ADOPT_COMMAND = "kgen adopt"
@@ -45,17 +45,18 @@ SITES = {
     "rope": "qkv",
     "norm": "",
 }
+_OF_BLOCKS = "block", "mlp_"
 # A block's kinds for quantised weights, such as block_nf4 and mlp_silu_nf4_lora.
 SITES |= {
     for_weights(kind, name): f"{command} --weights {name}"
     for kind, command in SITES.items()
     for name in WEIGHTS
-    if kind.startswith(("block", "mlp_"))
+    if kind.startswith(_OF_BLOCKS)
 }
 WIDE_SITES = tuple(site for site in SITES if not WEIGHTS.keys() & site.split("_"))
 _COMMAND = re.compile(
     rf"{ADOPT_COMMAND} --dtype (?P<dtype>\w+) --sites (?P<sites>[\w,]+) --cases (?P<cases>\w+)"
-    r"( --cpu (?P<cpu>torch))?(?P<no_shim> --no-shim)?"
+    r"( --math (?P<math>\w+))?( --cpu (?P<cpu>torch))?(?P<no_shim> --no-shim)?"
 )
 _NO_SITES = "none"
 
@@ -67,6 +68,7 @@ class Adoption:
     cases: str = ""  # A checksum of cases.csv, which can hold no header of its own.
     cpu: str | None = None  # This and the next are flags of its modules.
     shim: bool = True
+    math: str | None = None  # What blocks and MLPs multiply in, if not in the dtype.
 
     @classmethod
     def parse(cls, command: str) -> "Adoption":
@@ -81,13 +83,15 @@ class Adoption:
             raise UsageError(f"--sites are among {', '.join(SITES)}; got {min(unknown)!r}.")
         if len(sites & WEIGHTS.keys()) > 1:
             raise UsageError(f"--sites may hold only one of {', '.join(QUANTISED_BY_SWAP)}.")
-        flags = found["cpu"], not found["no_shim"]
+        if found["math"] not in (None, *MATHS):
+            raise UsageError(f"--math is one of {', '.join(MATHS)}; got {found['math']!r}.")
+        flags = found["cpu"], not found["no_shim"], found["math"]
         return cls(found["dtype"], in_order(sites), found["cases"], *flags)
 
     def after(self, earlier: "Adoption") -> "Adoption":
         """Keeps the earlier kinds and flags, since another model may use the folder.
 
-        Quantising is left out: it would change this model without being asked for.
+        Quantising and --math are left out: they would change this model without being asked for.
         """
         kept = [site for site in earlier.sites if site not in QUANTISED_BY_SWAP]
         flags: dict = {"cpu": self.cpu or earlier.cpu, "shim": self.shim and earlier.shim}
@@ -101,6 +105,7 @@ class Adoption:
     def command(self) -> str:
         sites = ",".join(self.sites) or _NO_SITES
         words = [ADOPT_COMMAND, f"--dtype {self.dtype} --sites {sites} --cases {self.cases}"]
+        words += [f"--math {self.math}"] if self.math else []
         words += [f"--cpu {self.cpu}"] if self.cpu else []
         words += [] if self.shim else ["--no-shim"]
         return " ".join(words)
@@ -109,6 +114,22 @@ class Adoption:
     def modules(self) -> dict[str, Spec]:
         specs = {site: module_for(site, self.dtype) for site in self.sites if SITES[site]}
         return {site: self.with_flags(spec) for site, spec in specs.items()}
+
+    @property
+    def modules_with_math(self) -> dict[str, Spec]:
+        """For the same sites in calls of many rows. Other formats of weight stay wide."""
+        if self.math is None:
+            return {}
+        math = WEIGHTS[self.math]
+        return {
+            site: replace(spec, math=math)
+            for site, spec in self.modules.items()
+            if site.startswith(_OF_BLOCKS) and spec.weights in (None, math)
+        }
+
+    @property
+    def all_modules(self) -> list[Spec]:
+        return [*self.modules.values(), *self.modules_with_math.values()]
 
     @property
     def dtypes(self) -> tuple[str, ...]:

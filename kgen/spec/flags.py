@@ -11,7 +11,7 @@ from kgen.epilogue import derive_epilogue
 from kgen.errors import UsageError
 from kgen.spec.names import check_module_name, check_public_names
 from kgen.spec.ops import OPS, Op
-from kgen.spec.variant import ACTIVATIONS, BIAS_SHAPES, DTYPES, Spec
+from kgen.spec.variant import ACTIVATIONS, BIAS_SHAPES, DTYPES, MATHS, Spec
 from kgen.spec.weights import WEIGHTS
 
 BIAS_ALIASES = {"mx1": "row", "1xn": "column", "mxn": "full"}
@@ -40,6 +40,11 @@ SPEC_PARAMETERS: list[click.Parameter] = [
         help=f"For linear, mlp and qkv: quantised weights. One of {', '.join(WEIGHTS)}.",
     ),
     click.Option(["--lora"], is_flag=True, help="Add the terms of low-rank adapters."),
+    click.Option(
+        ["--math"],
+        metavar="KIND",
+        help=f"For scaled_mm, linear, mlp and qkv: multiply in {' or '.join(MATHS)}.",
+    ),
     click.Option(["--backward/--no-backward"], default=True, help="Include autograd (default)."),
     click.Option(
         ["--batch-invariant"],
@@ -78,13 +83,14 @@ def accepted_flags(op: Op) -> list[str]:
         return list(op.flags)
     open_epilogue = op.expression is None
     accepted = {
-        "--bias": op.bias is not None,
+        "--bias": op.bias is not None and not op.takes_8_bits,
         "--activation": op.gated or (op.product and open_epilogue),
-        "--batch-invariant": op.product,
+        "--batch-invariant": op.product and not op.takes_8_bits,
         "--epilogue": open_epilogue,
         "--input": open_epilogue,
         "--weights": op.name == "linear",
         "--lora": op.name == "linear",
+        "--math": op.name == "linear" or op.takes_8_bits,
     }
     return [flag for flag, makes_sense in accepted.items() if makes_sense]
 
@@ -105,6 +111,7 @@ def make_spec(
     shim: bool = True,
     weights: str | None = None,
     lora: bool = False,
+    math: str | None = None,
 ) -> Spec:
     """Validates the flags. Every spelling of one variant gives the same Spec."""
     chosen = OPS[_choose("OP", op, OPS)]
@@ -117,6 +124,7 @@ def make_spec(
         "--name": name is not None,
         "--weights": weights is not None,
         "--lora": lora,
+        "--math": math is not None,
     }
     _check_combination(chosen, [flag for flag, is_given in given.items() if is_given])
     if name is not None:
@@ -138,7 +146,9 @@ def make_spec(
         shim=shim,
         lora=lora,
         weights=None if weights is None else WEIGHTS[_choose("--weights", weights, WEIGHTS)],
+        math=None if math is None else WEIGHTS[_choose("--math", math, MATHS)],
     )
+    _check_math(spec)
     if expression is not None:
         epilogue = derive_epilogue(expression, tuple(inputs))
         inputs = tuple(f"{item.name}:{item.form}" for item in epilogue.inputs)
@@ -172,6 +182,8 @@ def canonical_command(spec: Spec) -> str:
         words.append(f"--weights {spec.weights.name}")
     if spec.lora:
         words.append("--lora")
+    if spec.math:
+        words.append(f"--math {spec.math.name}")
     words.append(f"--dtype {spec.dtype}")
     if spec.activation:
         words.append(f"--activation {spec.activation}")
@@ -208,7 +220,7 @@ def _check_combination(op: Op, given: list[str]) -> None:
             "--activation and --epilogue exclude each other. Call the activation in the "
             'expression, as in --epilogue "gelu(x) + skip".'
         )
-    for flag in ("--weights", "--lora") if "--batch-invariant" in given else ():
+    for flag in ("--weights", "--lora", "--math") if "--batch-invariant" in given else ():
         if flag in given:
             raise UsageError(
                 f"{flag} and --batch-invariant exclude each other: the number of rows decides "
@@ -223,6 +235,21 @@ def _check_combination(op: Op, given: list[str]) -> None:
         raise UsageError("--input needs an --epilogue that uses it.")
     if "--epilogue" in given and "--name" not in given:
         raise UsageError("--epilogue needs --name, which names the file and its function.")
+
+
+def _check_math(spec: Spec) -> None:
+    if spec.op.takes_8_bits and spec.math is None:
+        raise UsageError(f"{spec.op.name} needs its operands' format: --math int8 or --math fp8.")
+    if spec.op.takes_8_bits and spec.dtype == "any":
+        raise UsageError(
+            f"{spec.op.name} takes no --dtype any, since its operands cannot tell the result's. "
+            f"Choose one of {', '.join(DTYPES)}."
+        )
+    if spec.math and spec.weights and spec.weights != spec.math:
+        raise UsageError(
+            f"--math {spec.math.name} multiplies wide weights or --weights {spec.math.name}, "
+            f"not --weights {spec.weights.name}. Leave one out, or make them the same."
+        )
 
 
 def _choose_bias(op: Op, bias: str | None) -> str | None:

@@ -34,7 +34,10 @@ def parameters(spec: Spec) -> list[Parameter]:
     if spec.lora:
         found.append(Parameter("lora_a", "Tensor", shape="(r, K)"))
         found.append(Parameter("lora_b", "Tensor", shape="(N, r)"))
-    if op.bias and op.weighted:
+    if op.takes_8_bits:
+        found.append(Parameter("scale_a", "Tensor", shape="(M, 1) or one value"))
+        found.append(Parameter("scale_b", "Tensor", shape="(1, N) or one value"))
+    if op.bias and not op.scaled:
         found.append(Parameter(op.bias, "Tensor | None", "None", "(N,)"))
     elif op.bias and spec.bias:
         found.insert(0, Parameter(op.bias, "Tensor", shape=_form_shape(spec, spec.bias)))
@@ -43,12 +46,13 @@ def parameters(spec: Spec) -> list[Parameter]:
     if spec.lora:
         found.append(Parameter("scaling", "float", "1.0", keyword_only=True))
         found.append(Parameter("lora_input", "Tensor | None", "None", "(..., K)", True))
+    is_torchs = op.family == "matmul"  # It has the arguments of torch's function.
     if op.product and not op.gated:
-        found.append(Parameter("out_dtype", "torch.dtype | None", "None", None, op.weighted))
+        found.append(Parameter("out_dtype", "torch.dtype | None", "None", None, not is_torchs))
     found += _input_parameters(spec)
     if op.scaled:
         found += [Parameter(name, "float", "1", keyword_only=True) for name in ("beta", "alpha")]
-    if op.product and not op.weighted:
+    if is_torchs:
         found.append(Parameter("out", "Tensor | None", "None", keyword_only=True))
     return found
 
@@ -116,6 +120,8 @@ def formula(spec: Spec) -> str:
         x = "input @ (weight * scale).T + bias"
     elif op.weighted:
         x = f"{x}.T + bias"
+    elif op.takes_8_bits:
+        x = op.equals
     elif op.scaled:
         x = f"beta * input + alpha * ({x})"
     if spec.lora:
@@ -126,7 +132,7 @@ def formula(spec: Spec) -> str:
 
 
 def summary(spec: Spec) -> str:
-    if spec.epilogue or spec.op.own_kind or spec.weights or spec.lora:
+    if spec.epilogue or spec.op.own_kind or spec.weights or spec.lora or spec.math:
         return f"{formula(spec).rstrip(',')}."
     return f"{formula(spec)}, as {spec.op.equals} computes it."
 
@@ -143,7 +149,7 @@ def name_with(spec: Spec, **changes: Any) -> str:
 
 def exports_backward(spec: Spec) -> bool:
     plain = not (spec.activation or spec.expression or spec.op.weighted or spec.op.own_kind)
-    return spec.backward and plain
+    return spec.backward and plain and not spec.op.takes_8_bits
 
 
 def exports(spec: Spec) -> list[str]:

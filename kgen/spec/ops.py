@@ -76,7 +76,17 @@ class Op:
     @property
     def scaled(self) -> bool:
         """Takes alpha, beta and a bias of any form."""
-        return self.bias is not None and not self.weighted
+        return self.bias is not None and self.family == "matmul"
+
+    @property
+    def takes_8_bits(self) -> bool:
+        """Its operands come in 8 bits, and only its result has the module's dtype."""
+        return self.family == "scaled_mm"
+
+    @property
+    def serves_its_gradients(self) -> bool:
+        """Its kernels compute the products of its backward pass too, with no epilogue."""
+        return self.product and not self.takes_8_bits
 
     @property
     def gated(self) -> bool:
@@ -85,7 +95,7 @@ class Op:
 
     @property
     def layout(self) -> str:
-        return "NT" if self.weighted or self.gated else "NN"
+        return "NT" if self.weighted or self.gated or self.takes_8_bits else "NN"
 
 
 def _tensors(**axes: str) -> tuple[Operand, ...]:
@@ -136,6 +146,14 @@ OPS = {
         _matmul("addmm", "MN", "input", mat1="MK", mat2="KN"),
         _matmul("bmm", "BMN", None, input="BMK", mat2="BKN"),
         _matmul("baddbmm", "BMN", "input", batch1="BMK", batch2="BKN"),
+        Op(
+            "scaled_mm",
+            "scaled_mm",
+            "(mat_a * scale_a) @ (mat_b * scale_b) + bias",
+            _tensors(mat_a="MK", mat_b="KN"),
+            "MN",
+            bias="bias",
+        ),
         Op(
             "linear",
             "linear",
@@ -242,7 +260,7 @@ OPS = {
                 *_optional(post_norm_weight="H", post_norm_bias="H"),
                 *_NORM_OPTIONS,
             ),
-            flags=("--activation", "--weights", "--lora"),
+            flags=("--activation", "--weights", "--lora", "--math"),
             layers=(("gate_", "IH"), ("up_", "IH"), ("down_", "HI")),
         ),
         Op(
@@ -262,7 +280,7 @@ OPS = {
                 *_NORM_OPTIONS,
                 Option("return_input", "bool", "False"),
             ),
-            flags=("--weights", "--lora"),
+            flags=("--weights", "--lora", "--math"),
             layers=(("q_", "QH"), ("k_", "KV H"), ("v_", "KV H")),
         ),
         Op(

@@ -24,6 +24,8 @@ def misfit(spec: Spec, entry: Entry) -> str | None:
     product, schedule = entry.product, entry.schedule
     if not spec.op.product or (spec.op.batched or spec.op.grouped) != bool(product.batch):
         return f"it was not tuned for {spec.op.name}"
+    if spec.math:
+        return "a module with --math holds no tuning"
     if product.math in WEIGHTS and WEIGHTS[product.math] != spec.weights:
         return f"it was tuned for --weights {product.math}"
     if spec.dtype != "any" and (spec.dtype == "fp32") == (product.math in ("half", *WEIGHTS)):

@@ -11,6 +11,7 @@ from kgen.spec.weights import Weights
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 BIAS_SHAPES = {"row": "(M, 1)", "column": "(N,)", "full": "(M, N)"}
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "relu_squared")
+MATHS = "int8", "fp8"  # Keys of WEIGHTS too.
 _SPELLED_OUT = {"relu_squared": "relu({}) ** 2"}  # Those that an expression has no function for.
 
 
@@ -31,12 +32,16 @@ class Spec:
     tuning: tuple[Entry, ...] = ()
     weights: Weights | None = None
     lora: bool = False
+    math: Weights | None = None  # The format that its products run in.
 
     @property
     def name(self) -> str:
         """The file's name, without `.py`."""
         bias = self.bias if self.op.scaled else None
-        parts = (self._stem, bias, self.activation, self.dtype)
+        math = self.math and self.math.name
+        if math and not self.op.takes_8_bits:  # Or it would read as that of --weights.
+            math = f"math_{math}"
+        parts = (self._stem, bias, self.activation, math, self.dtype)
         return self.custom_name or "_".join(p for p in parts if p not in (None, "any"))
 
     @property
@@ -69,11 +74,16 @@ class Spec:
     @property
     def rope(self) -> "Spec":
         """And its third."""
-        return replace(self, op=ROPE, lora=False, weights=None, custom_name=f"{self.function}_rope")
+        name = f"{self.function}_rope"
+        return replace(self, op=ROPE, lora=False, weights=None, math=None, custom_name=name)
 
     @property
     def dtypes(self) -> tuple[str, ...]:
         return tuple(DTYPES) if self.dtype == "any" else (self.dtype,)
+
+    @property
+    def multiplies_float32(self) -> bool:
+        return self.op.product and "fp32" in self.dtypes and not self.op.takes_8_bits
 
     @property
     def loads_full(self) -> bool:

@@ -13,7 +13,7 @@ import torch
 
 from kgen.runtime import tools
 from kgen.runtime.planner.problems import _Schedule
-from kgen.runtime.planner.tiles import _GROUP_TILES, _TILES, _Tile
+from kgen.runtime.planner.tiles import _BYTE_TILES, _GROUP_TILES, _TILES, _Tile
 
 # What a kernel does, whichever product it belongs to. Any other kernel goes by its name.
 PRODUCT, SLICE, SUM, GROUPED = "product", "slice", "sum", "grouped"
@@ -35,7 +35,7 @@ FP32_PATHS = ["pointer", "pointer split", "planes", "planes split"]
 # Forced paths use this tile on this many SMs, so that a small product takes several waves.
 SMALL_TILE = _Tile(64, 64, 32, 4, 3, per_sm=1, tma=False, persistent=False, transposed=False)
 FEW_SMS = 4
-TILES, GROUP_TILES, QUANTISED_TILES = _TILES, _GROUP_TILES, 9
+TILES, GROUP_TILES, BYTE_TILES, QUANTISED_TILES = _TILES, _GROUP_TILES, _BYTE_TILES, 9
 
 
 class Launch(NamedTuple):
@@ -144,6 +144,22 @@ def pinned_stacks(module, tile):
         return _Schedule(*fitted) if fitted else planned
 
     with tools._choosing(module, choose):
+        yield
+    assert taken
+
+
+@contextmanager
+def pinned_bytes(module, tile):
+    """Runs each 8-bit product with this tile, if it is on offer there. One at least must be."""
+    taken = []
+
+    def choose(product, planned):
+        is_offered = product.problem.itemsize == 1 and tile in product.tiles
+        fitted = [*product.problem.fitted([tile])] if is_offered else []
+        taken.extend(fitted)
+        return _Schedule(*fitted) if fitted else planned
+
+    with pretending(module, sms=FEW_SMS), tools._choosing(module, choose):
         yield
     assert taken
 

@@ -16,6 +16,7 @@ from kgen.spec.ops import OPS
 
 S, RANK, SHARED_BYTES = 1024, 16, 232448
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+INT8, FP8 = torch.int8, torch.float8_e4m3fn
 
 
 def new(*shape, dtype=BF16, trains=False):
@@ -160,6 +161,22 @@ def qkv(module):
     train(module.qkv_lora(trained(1, S, S), *weights, head_dim=64, **given)[0])
 
 
+def scaled_mm(module, dtype, k=S):
+    a, b = new(S, k, dtype=dtype), new(S, k, dtype=dtype).T
+    module.scaled_mm(a, b, new(S, 1, dtype=FP32), new(1, S, dtype=FP32), new(S))
+
+
+def linear_in_training(module):
+    train(module.linear(trained(S, S), new(S, S), new(S)))
+
+
+def stored_qkv(module):
+    given = {}
+    for prefix in "qkv":
+        given[f"{prefix}_weight"], given[f"{prefix}_scale"] = module.quantize(new(S, S))
+    module.qkv_fp8(new(1, S, S), head_dim=64, **given)
+
+
 class Case(NamedTuple):
     command: str
     program: object
@@ -223,6 +240,12 @@ CASES = {
     "mlp": Case("mlp", mlp, may_spill=True),
     "mlp with lora": Case("mlp --lora", mlp_with_adapters, may_spill=True),
     "qkv with lora": Case("qkv --lora", qkv),
+    "scaled int8": Case("scaled_mm --math int8", partial(scaled_mm, dtype=INT8)),
+    "scaled fp8": Case("scaled_mm --math fp8", partial(scaled_mm, dtype=FP8)),
+    "a long sum of int8": Case("scaled_mm --math int8", partial(scaled_mm, dtype=INT8, k=2**17)),
+    "linear in fp8": Case("linear --math fp8", linear_in_training),
+    "mlp in int8 with lora": Case("mlp --math int8 --lora", mlp_with_adapters, may_spill=True),
+    "qkv on stored fp8": Case("qkv --weights fp8 --math fp8", stored_qkv),
 }
 
 

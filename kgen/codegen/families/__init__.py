@@ -11,6 +11,7 @@ from kgen.codegen.families import (
     loss,
     matmul,
     pointwise,
+    scaled_mm,
     swiglu,
 )
 from kgen.spec.variant import Spec
@@ -18,6 +19,7 @@ from kgen.spec.variant import Spec
 # Each gives a NamedTuple, whose fields become the template's variables.
 FAMILIES: dict[str, Callable[[Spec], Any]] = {
     "matmul": matmul.describe,
+    "scaled_mm": scaled_mm.describe,
     "linear": linear.describe,
     "quantised": linear.describe_quantised,
     "lora": linear.describe_lora,

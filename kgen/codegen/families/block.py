@@ -41,6 +41,8 @@ def describe_qkv(spec: Spec) -> Attention:
 
 
 def _stack_loop(spec: Spec) -> Loop:
+    if spec.math:
+        return Loop("_multiply_byte_stack", ("input", *_WEIGHTS), ("STACKED", "SPAN"))
     adapters = ("low", "thin", "rank") if spec.lora else ()
     return Loop("_multiply_stack", ("input", *_WEIGHTS), ("STACKED",), adapters)
 
@@ -53,7 +55,10 @@ def _layers(spec: Spec) -> tuple[Product, Product, Loop]:
     ending = bias + endings.residual() + endings.stored()
     summary = "Adds the bias and the residual, and stores the result strip by strip."
     product = Product("product", loop_for_weight(spec), ending, summary)
-    stack = Product("stack", _stack_loop(spec), ending, summary, ends_as="product")
+    if spec.math:
+        stack = _unsplit(spec, "stack", ending, "Scales the sums, and ends as a product does.")
+    else:
+        stack = Product("stack", _stack_loop(spec), ending, summary, ends_as="product")
     return product, stack, loop_for(spec.dtypes)
 
 
@@ -82,5 +87,13 @@ def describe_mlp(spec: Spec) -> Mlp:
     )
 
 
+def _wide_adapters(spec: Spec) -> Ending:
+    if not (spec.math and spec.lora):
+        return Ending()
+    step = change("_plus_adapters", "low", "thin", "up_start", if_given="low")
+    return Ending([Parameter("low", "given"), Parameter("thin", "given")], on_block=[step])
+
+
 def _unsplit(spec: Spec, name: str, ending: Ending, summary: str) -> Product:
+    ending = endings.scales(spec) + _wide_adapters(spec) + ending
     return Product(name, _stack_loop(spec), ending, summary, splits=False, may_store_raw_sums=False)

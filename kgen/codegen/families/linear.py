@@ -72,7 +72,7 @@ def _linear(
     spec: Spec, operands: list[Operand], loop: Loop, ending: Ending, result_axes: str
 ) -> Linear:
     """`ending` is what comes before the epilogue."""
-    ending += epilogue_ending(spec) + endings.stored()
+    ending = endings.scales(spec) + ending + epilogue_ending(spec) + endings.stored()
     summary = "Turns the sums at (m, n0) into the result, and stores it strip by strip."
     product = Product("product", loop, ending, summary, splits=not spec.batch_invariant)
     forward = Forward(spec, operands, ending, result_axes)

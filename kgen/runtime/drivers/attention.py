@@ -15,7 +15,6 @@ from kgen.runtime.drivers.block_op import (
     _BlockOptions,
     _first_layers_gradients,
     _last_layer,
-    _normed_input,
     _NormOptions,
 )
 from kgen.runtime.drivers.linears import _LinearGradients, _Linears
@@ -112,7 +111,7 @@ class _QkvOp(_BlockOp):
     ) -> tuple:
         (layers,), input, size = linears, tensors[0], options.head_dim
         stages, like = layers.stages, layers.weights[0]
-        normed = _normed_input(stages, input, options.norm(*tensors[1:3]), like)
+        normed = layers.input(input, options.norm(*tensors[1:3]))
         stack = stages.empty(like, normed.shape[0], layers.width)
         low = layers.forward(normed, stack)
 

@@ -59,13 +59,6 @@ def _settings(options: Sequence) -> tuple:
     return tuple(settings)
 
 
-def _normed_input(
-    stages: _Stages, x: Tensor, norm: _Norm | None, like: Tensor
-) -> Tensor:
-    x = stages.rows(x)
-    return stages.norm(x, norm, stages.empty(like, *x.shape)) if norm else x
-
-
 def _first_layers_gradients(
     layers: _LinearGradients, input: Tensor, norm: _Norm | None, low: Any, skipped: Any,
     needs: Sequence[bool], layer_needs: Sequence[_Linear],
@@ -87,7 +80,7 @@ def _first_layers_gradients(
     elif needs[0]:
         d_input = layers.of_input(stages.empty(input, *input.shape), skipped)
     if reads_input and normed is None:
-        normed = _normed_input(stages, input, norm, layers.grad)
+        normed = layers.linears.normed(input, norm)
     return [d_input, *vectors, *layers.of_parameters(normed, low, layer_needs)]
 
 
@@ -230,11 +223,8 @@ class _BlockOp:
         layers = self.as_if_wide(tensors, options.dtype)
         if needs is None:
             self.check(tensors[:own], layers, options)
-        groups, kind = self.grouped(layers), self.own.linears or _Linears
-        linears = [
-            kind(stages, [x for x in group if x.weight is not None], names)
-            for group, names in zip(groups, self.grouped(_SCALING_NAMES), strict=True)
-        ]
+        groups, scalings = self.grouped(layers), self.grouped(_SCALING_NAMES)
+        linears = (self.own.linears or _Linears).of_groups(stages, groups, scalings)
         if needs is None:
             return self.forward(tensors[:own], linears, options)
         kept, layer_needs = tensors[self.count :], self.layer_needs(needs)

@@ -10,7 +10,6 @@ from kgen.runtime.launch.arguments import _in_blocks, _Operand
 from kgen.runtime.launch.ending import _Ending
 from kgen.runtime.launch.plan import _may_approximate, _Plan
 from kgen.runtime.launch.product import _is_worth_tma, _Product
-from kgen.runtime.launch.stacks import _describe_stack
 from kgen.runtime.planner.tiles import _Tile
 
 _FARTHEST_PAIR = 2**40  # Bytes. It is the limit of a TMA descriptor's stride.
@@ -22,16 +21,19 @@ def _pair_in_memory(gate: Tensor, up: Tensor | None) -> tuple[bool, bool]:
     return apart < 0, abs(apart) < _FARTHEST_PAIR
 
 
+def _gate_stacking(linears: _Linears) -> str:
+    return "pair" if len(linears.layers) == 2 else "n"
+
+
 def _describe_gate(
-    plan: _Plan, operands: dict, results: dict, tf32: bool, is_near: bool
+    plan: _Plan, linears: _Linears, operands: dict, results: dict, is_near: bool
 ) -> _Product:
-    out, halves = results["out"], 1 if operands["second_weight"] is None else 2
+    out, halves = results["out"], len(linears.layers)
     sums = torch.empty(len(out), halves * out.shape[1], dtype=out.dtype, device="meta")
     ending = _Ending(plan, sums)
     ending.kept = 0 if results["gate"] is None else out.itemsize // halves
     ending.constant("FAST", _may_approximate(plan, out.dtype))
-    stacked = "n" if halves == 1 else "pair"
-    product = _describe_stack(ending, operands, stacked, tf32, is_near)
+    product = linears.describe(ending, operands, _gate_stacking(linears), is_near)
     problem = product.problem = product.problem._replace(may_split=False)
     operands_for = product.for_tile
 
@@ -49,43 +51,40 @@ def _describe_gate(
 
 def _activated(linears: _Linears, x: Tensor, keep: bool, pair: tuple) -> tuple:
     """activation(gate(x)) * up(x), and for backward gate(x), up(x) and `low`."""
-    stages, weights = linears.stages, linears.wide_weights()
-    # Weights that were just widened lie one after the other.
-    is_flipped, is_near = pair if weights is linears.weights else (False, True)
-    out = stages.empty(x, x.shape[0], weights[0].shape[0])
-    gate, up = stages.like(out, keep), stages.like(out, keep and len(weights) == 2)
-    is_alike = weights[0].stride() == weights[-1].stride() and weights[0].stride(1) == 1
-    if len(weights) == 2 and not is_alike:
-        both = stages.empty(x, 2, *weights[0].shape)
-        weights = [stages.in_torch(Tensor.copy_, both[i], weights[i]) for i in (0, 1)]
-        is_flipped, is_near = False, True
+    stages, stacked = linears.stages, _gate_stacking(linears)
+    is_flipped, is_near = linears.pair_as_read(pair)
+    out = stages.empty(x, x.shape[0], linears.weights[0].shape[0])
+    gate, up = stages.like(out, keep), stages.like(out, keep and stacked == "pair")
     order = -1 if is_flipped else 1  # A descriptor's stride is never negative.
     downs, ups = linears.joined_adapters(linears.starts[::order])
     low = linears.lows(x, downs)
 
-    operands = stages.stack_operands(x, weights[::order], low, ups)
+    operands = linears.operands(stacked, x, low, ups, is_flipped)
     results = {"out": out, "gate": gate, "up": up}
     biases: dict[str, Any] = {"gate_bias": None, "up_bias": None}
     for name, layer in zip(biases, linears.layers, strict=False):
         biases[name] = None if layer.bias is None else layer.bias[None]
     plan = stages.plan_with(**operands, **results, **biases)
     if plan and out.numel():
-        product = _describe_gate(plan, operands, results, stages.tf32, is_near)
+        product = _describe_gate(plan, linears, operands, results, is_near)
         product.arguments |= biases | {"flipped": float(is_flipped)}
         stages.launch_product(product, stages.own.gate)
     return out, gate, up, low
 
 
-def _describe_gate_gradient(ending: _Ending, operands: dict, tf32: bool) -> _Product:
+def _describe_gate_gradient(
+    ending: _Ending, down: _Linears, operands: dict
+) -> _Product:
     """Its ending takes five matrices by pointers, since it would wait for each TMA."""
-    product = _describe_stack(ending, operands, "k", tf32)
+    product = down.describe(ending, operands, "k")
     product.problem = product.problem._replace(may_split=False)
     # A persistent tile of 4 warps has no registers left for that.
     product.tiles = tuple(x for x in product.tiles if x.warps == 8 or not x.persistent)
     operands_for = product.for_tile
+    widest = 32 if product.problem.itemsize == 1 else 64  # Scales take registers too.
 
     def for_tile(tile: _Tile) -> dict:
-        strip = min(tile.n, 64) if tile.tma else product.problem.strip(tile)
+        strip = min(tile.n, widest) if tile.tma else product.problem.strip(tile)
         return operands_for(tile) | ending.matrices | {"STRIP": strip}
 
     product.for_tile = for_tile
@@ -98,7 +97,7 @@ def _through_the_gate(
     """The gradient of the first layers' results. `middle` gets the activation again."""
     stages, both = down.stages, linears.new_results(gate.shape[0])
     low, thin, residual = down.further_terms()
-    operands = stages.stack_operands(down.grad, down.linears.wide_weights(), low, thin)
+    operands = down.linears.operands("k", down.grad, low, thin)
     read = {"residual": residual, "gate": gate, "up": up}
     out = both[:, linears.part(0)]
     d_up = None if up is None else both[:, linears.part(1)]
@@ -110,6 +109,6 @@ def _through_the_gate(
         ending.write("d_up", d_up)
         ending.write("middle", middle)
         ending.constant("FAST", _may_approximate(plan, out.dtype))
-        product = _describe_gate_gradient(ending, operands, stages.tf32)
+        product = _describe_gate_gradient(ending, down.linears, operands)
         stages.launch_product(product, stages.own.gate_gradient)
     return both

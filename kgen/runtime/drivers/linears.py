@@ -5,6 +5,7 @@ scaling is folded into its lora_b, and so is the factor by which dropout scales 
 it keeps.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +13,12 @@ import torch
 import triton
 from torch import Tensor
 
-from kgen.runtime.drivers.stages import _Stages
+from kgen.runtime.drivers.stages import _layer_ending, _Norm, _Stages
 from kgen.runtime.launch.arguments import _Argument
+from kgen.runtime.launch.ending import _Ending
 from kgen.runtime.launch.plan import _launch_over
-from kgen.runtime.launch.stacks import _starts
+from kgen.runtime.launch.product import _Product
+from kgen.runtime.launch.stacks import _WEIGHT_NAMES, _describe_stack, _starts
 from kgen.runtime.planner.chunks import _padded
 
 
@@ -30,7 +33,18 @@ class _Linear(NamedTuple):
     stored: Any = None  # A quantised weight and its scales. `weight` is then a shape.
 
 
+_IN_ORDER = False, True  # A pair that is not flipped, and lies close together.
 _SCALING_NAMES = "scaling 0", "scaling 1", "scaling 2"  # Among a call's values.
+
+
+def _are_alike(weights: Sequence[Tensor]) -> bool:
+    """Whether one load can take rows of the first and of the last."""
+    strides = weights[0].stride()
+    return strides == weights[-1].stride() and strides[1] == 1
+
+
+def _named_weights(weights: Sequence[Tensor]) -> dict[str, Any]:
+    return dict(itertools.zip_longest(_WEIGHT_NAMES, weights))
 
 
 def _concatenate(out: Tensor, *parts: Tensor) -> None:
@@ -46,6 +60,14 @@ def _sum_into(out: Tensor, x: Tensor) -> None:
 
 
 class _Linears:
+    @classmethod
+    def of_groups(cls, stages: _Stages, groups: Sequence, scalings: Sequence) -> list:
+        """One for each group of a call's layers, without those that are left out."""
+        return [
+            cls(stages, [layer for layer in group if layer.weight is not None], names)
+            for group, names in zip(groups, scalings, strict=True)
+        ]
+
     def __init__(
         self, stages: _Stages, layers: Sequence[_Linear], scalings: Sequence[str]
     ) -> None:
@@ -58,6 +80,20 @@ class _Linears:
     def wide_weights(self) -> list[Tensor]:
         """As the next product reads them."""
         return self.weights
+
+    def pair_as_read(self, pair: tuple[bool, bool]) -> tuple[bool, bool]:
+        """`pair` is what _pair_in_memory says of the call's own weights."""
+        return pair if _are_alike(self.weights) else _IN_ORDER
+
+    def normed(self, x: Tensor, norm: _Norm | None) -> Tensor:
+        x = self.stages.rows(x)
+        if norm is None:
+            return x
+        return self.stages.norm(x, norm, self.stages.empty(self.weights[0], *x.shape))
+
+    def input(self, x: Tensor, norm: _Norm | None) -> Tensor:
+        """For the forward pass, which reads it only through these layers."""
+        return self.normed(x, norm)
 
     def adapters(self) -> Iterator[tuple[int, _Linear, slice]]:
         """Each adapted layer's number, and its place among the joined ranks."""
@@ -134,9 +170,49 @@ class _Linears:
         """Fills `out`, and returns the thin products, which backward needs."""
         downs, ups = self.joined_adapters()
         low = self.lows(x, downs)
-        weights = self.wide_weights()
-        self.stages.stack("n", x, weights, low, ups, out, self.bias(), residual)
+        self.multiply("n", x, low, ups, out, self.bias(), residual)
         return low
+
+    def operands(
+        self, stacked: str, x: Tensor, low: Any, thin: Any, is_flipped: bool = False
+    ) -> dict:
+        """Those of their product, by the names that _describe_stack gives them."""
+        stages, weights = self.stages, self.wide_weights()
+        if stacked == "pair" and not _are_alike(weights):
+            both = stages.empty(x, 2, *weights[0].shape)
+            weights = [
+                stages.in_torch(Tensor.copy_, both[i], weights[i]) for i in (0, 1)
+            ]
+        weights = [stages.contiguous_rows(weight) for weight in weights]
+        found = {"input": stages.contiguous_rows(x), "low": low, "thin": thin}
+        return found | _named_weights(weights[::-1] if is_flipped else weights)
+
+    def describe(
+        self, ending: _Ending, operands: dict, stacked: str, is_near: bool = True
+    ) -> _Product:
+        return _describe_stack(ending, operands, stacked, self.stages.tf32, is_near)
+
+    def is_plain(self, low: Any) -> bool:
+        """A lone weight gets the plain product's tiles."""
+        return len(self.weights) == 1 and low is None
+
+    def multiply(
+        self, stacked: str, x: Tensor, low: Any, thin: Any, out: Tensor, bias: Any,
+        residual: Any,
+    ) -> None:  # fmt: skip
+        """As _describe_stack says."""
+        stages = self.stages
+        if self.is_plain(low):
+            (weight,) = self.wide_weights()
+            b = weight if stacked == "k" else weight.T
+            stages.matmul(x, b, out, bias, residual)
+            return
+        operands = self.operands(stacked, x, low, thin)
+        plan = stages.plan_with(**operands, bias=bias, residual=residual, out=out)
+        if plan and out.numel():
+            ending = _layer_ending(plan, out, bias, residual)
+            product = self.describe(ending, operands, stacked)
+            stages.launch_product(product, stages.own.stack)
 
 
 class _LinearGradients:
@@ -163,8 +239,8 @@ class _LinearGradients:
 
     def of_input(self, out: Tensor, residual: Any = None) -> Tensor:
         low, thin, residual = self.further_terms(residual)
-        weights, rows = self.linears.wide_weights(), self.stages.rows(out)
-        self.stages.stack("k", self.grad, weights, low, thin, rows, None, residual)
+        rows = self.stages.rows(out)
+        self.linears.multiply("k", self.grad, low, thin, rows, None, residual)
         return out
 
     def of_parameters(self, x: Any, low: Any, needs: Sequence[_Linear]) -> list[Any]:

@@ -13,7 +13,6 @@ from kgen.runtime.drivers.block_op import (
     _first_layers_gradients,
     _last_layer,
     _new_result,
-    _normed_input,
     _NormOptions,
 )
 from kgen.runtime.drivers.gates import _activated, _pair_in_memory, _through_the_gate
@@ -82,7 +81,7 @@ class _MlpOp(_BlockOp):
     ) -> tuple:
         (first, down), input = linears, tensors[0]
         norm, post_norm = options.norm(*tensors[1:3]), options.norm(*tensors[3:5])
-        normed = _normed_input(first.stages, input, norm, first.weights[0])
+        normed = first.input(input, norm)
         middle, gate, up, low = self.activated(first, normed, options)
         residual, lead = (
             input if options.adds_input else tensors[self.residual],

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kgen.runtime.drivers.block_op import _BlockOptions
-from kgen.runtime.drivers.linears import _Linear, _Linears
+from kgen.runtime.drivers.linears import _IN_ORDER, _Linear, _Linears
 from kgen.runtime.drivers.mlp import _MlpOp
 from kgen.runtime.drivers.stages import _BlockKernels, _layer_ending, _Stages
 from kgen.runtime.launch.plan import _launch_over, _may_approximate
@@ -31,8 +31,8 @@ _MOST_ROWS_APART = 256  # From there on, widening in registers gains little or n
 class _WideningRoom:
     """All that a call widens at once. It is allocated when it is first needed."""
 
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, size: int) -> None:
+        self.size = size
         self.memory: Any = None
 
 
@@ -40,7 +40,9 @@ def _stored_by_name(layer: _Linear) -> dict[str, Any]:
     return dict(zip(("b", "scale", *_NESTED_NAMES), layer.stored, strict=False))
 
 
-class _QuantisedLinears(_Linears):
+class _WidenedLinears(_Linears):
+    room: _WideningRoom
+
     @staticmethod
     def layer(
         own: _BlockKernels, label: str, layer: _Linear, scales: Sequence, dtype: Any
@@ -61,18 +63,27 @@ class _QuantisedLinears(_Linears):
             wide.device = weight.device
         return layer._replace(weight=wide, stored=(weight, *scales))
 
-    def __init__(
-        self, stages: _Stages, layers: Sequence[_Linear], scalings: Sequence[str]
-    ) -> None:
-        super().__init__(stages, layers, scalings)
-        self.is_quantised = any(layer.stored for layer in layers)
-        if stages.recipe and self.is_quantised:
-            stages.room = stages.room or _WideningRoom()
-            size = sum(_padded(weight.numel()) for weight in self.weights)
-            stages.room.size = max(stages.room.size, size)
+    @classmethod
+    def of_groups(cls, stages: _Stages, groups: Sequence, scalings: Sequence) -> list:
+        found = super().of_groups(stages, groups, scalings)
+        if widened := [each for each in found if each.is_widened]:
+            sizes = [sum(_padded(x.numel()) for x in each.weights) for each in widened]
+            room = _WideningRoom(max(sizes))
+            for each in widened:
+                each.room = room
+        return found
+
+    @property
+    def is_widened(self) -> bool:
+        """With no recipe, only the shapes of the results count."""
+        is_quantised = any(layer.stored for layer in self.layers)
+        return is_quantised and self.stages.recipe is not None
+
+    def pair_as_read(self, pair: tuple[bool, bool]) -> tuple[bool, bool]:
+        return _IN_ORDER if self.is_widened else super().pair_as_read(pair)
 
     def widened(self, layer: _Linear, start: int = 0) -> Tensor:
-        stages, room, weight = self.stages, self.stages.room, layer.weight
+        stages, room, weight = self.stages, self.room, layer.weight
         if room.memory is None:
             room.memory = stages.empty(weight, room.size)
         wide = room.memory[start : start + weight.numel()].view(weight.shape)
@@ -84,7 +95,7 @@ class _QuantisedLinears(_Linears):
         return wide
 
     def wide_weights(self) -> list[Tensor]:
-        if not (self.stages.recipe and self.is_quantised):
+        if not self.is_widened:
             return self.weights
         found, start = [], 0
         for layer in self.layers:
@@ -92,9 +103,11 @@ class _QuantisedLinears(_Linears):
             start += _padded(layer.weight.numel())
         return found
 
+
+class _QuantisedLinears(_WidenedLinears):
     def multiplies_apart(self, x: Tensor) -> bool:
         """Only half precision is widened in registers."""
-        if not (self.stages.recipe and self.is_quantised and x.itemsize == 2):
+        if not (self.is_widened and x.itemsize == 2):
             return False
         return x.numel() > 0 and len(x) <= _MOST_ROWS_APART
 
@@ -110,10 +123,10 @@ class _QuantisedLinears(_Linears):
         for i, layer in enumerate(self.layers):
             part = self.part(i)
             added = None if residual is None else residual[:, part]
-            self.multiply(x, layer, out[:, part], added)
+            self.apply(layer, x, out[:, part], added)
         return low
 
-    def multiply(self, x: Tensor, layer: _Linear, out: Tensor, residual: Any) -> None:
+    def apply(self, layer: _Linear, x: Tensor, out: Tensor, residual: Any) -> None:
         stages, own, weight = self.stages, self.stages.own, layer.weight
         if layer.stored and out.numel():
             ends = {"out": out, "bias": layer.bias, "residual": residual}

@@ -20,7 +20,6 @@ from kgen.runtime.launch.arguments import _Argument
 from kgen.runtime.launch.ending import _Ending
 from kgen.runtime.launch.plan import _Module, _Plan
 from kgen.runtime.launch.product import _choose, _describe, _Product
-from kgen.runtime.launch.stacks import _describe_stack
 from kgen.runtime.launch.stages import _Recipe
 from kgen.runtime.launch.tiling import _Kernels, _launch_product
 from kgen.runtime.planner.costs import _cheapest
@@ -40,10 +39,10 @@ class _BlockKernels(NamedTuple):
     gate_gradient: Any = None
     join_adapters: Any = None
     float32: Callable | None = None
-    # With --weights: their kind, the class for such layers, and an MLP's kernel.
+    linears: Any = None  # The class for its layers, with --weights or --math.
     weights: Any = None
-    linears: Any = None
-    activation: Any = None
+    math: Any = None
+    activation: Any = None  # For few rows on quantised weights.
 
 
 class _Norm(NamedTuple):
@@ -85,7 +84,6 @@ class _Stages:
         tokens: int = 0,
     ) -> None:  # fmt: skip
         self.own, self.recipe, self.tf32 = own, recipe, tf32
-        self.room: Any = None  # Where quantised weights are widened.
         self.cheapest = _cheapest_usual if _may_keep_changing(tokens) else _cheapest
 
     def empty(
@@ -193,28 +191,3 @@ class _Stages:
         if self.own.float32:
             self.own.float32(product, self.tf32)
         return product
-
-    def stack_operands(
-        self, input: Tensor, weights: Sequence[Tensor], low: Any, thin: Any
-    ) -> dict:
-        """By the names that _describe_stack gives them."""
-        first, second, third, *_ = *map(self.contiguous_rows, weights), None, None
-        found = {"input": self.contiguous_rows(input), "low": low, "thin": thin}
-        found |= {"first_weight": first, "second_weight": second, "third_weight": third}
-        return found
-
-    def stack(
-        self, stacked: str, input: Tensor, weights: Sequence[Tensor], low: Any,
-        thin: Any, out: Tensor, bias: Any = None, residual: Any = None,
-    ) -> Tensor:  # fmt: skip
-        """As _describe_stack says. A lone weight gets the plain product's tiles."""
-        if len(weights) == 1 and low is None:
-            b = weights[0] if stacked == "k" else weights[0].T
-            return self.matmul(input, b, out, bias, residual)
-        operands = self.stack_operands(input, weights, low, thin)
-        plan = self.plan_with(**operands, bias=bias, residual=residual, out=out)
-        if plan and out.numel():
-            ending = _layer_ending(plan, out, bias, residual)
-            product = _describe_stack(ending, operands, stacked, self.tf32)
-            self.launch_product(product, self.own.stack)
-        return out

@@ -44,7 +44,7 @@ def _load(matrix, row, col, ROWS, COLS, T: tl.constexpr = False):
         return tl.load(pointers, inside, 0)
     else:
         pointers, inside = _locate(matrix, row, col, ROWS, COLS)
-        return tl.load(pointers, inside, 0)
+        return tl.load(pointers, inside, 0.0)  # Triton casts no integer to fp8.
 
 
 @triton.jit

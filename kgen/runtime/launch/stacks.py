@@ -20,7 +20,7 @@ from kgen.runtime.launch.ending import _Ending
 from kgen.runtime.launch.product import _describe, _Product
 from kgen.runtime.planner.chunks import _padded
 from kgen.runtime.planner.problems import _StackProblem
-from kgen.runtime.planner.tiles import _FLOAT32_TILES, _Tile
+from kgen.runtime.planner.tiles import _FLOAT32_TILES, _TILES, _Tile
 
 _WEIGHT_NAMES = "first_weight", "second_weight", "third_weight"
 
@@ -46,30 +46,31 @@ class _PairByTma(_ByTma):
 
 def _describe_stack(
     ending: _Ending, operands: dict[str, Any], stacked: str, tf32: bool,
-    may_use_tma: bool = True,
+    may_use_tma: bool = True, tiles: tuple[_Tile, ...] = _TILES,
 ) -> _Product:  # fmt: skip
     """input @ stack.T + low @ thin.T or, if stacked along "k", with no transposes."""
     given = [operands[name] for name in _WEIGHT_NAMES if operands[name] is not None]
-    input, low = operands["input"], operands["low"]
+    input, low = operands["input"], operands.get("low")
     starts, n, k = _starts(given), ending.shape[1], input.shape[1]
     stack = torch.empty(n, k, dtype=input.dtype, device="meta").T
     product = _describe(input, stack.contiguous() if stacked == "k" else stack, ending)
 
     matrices = [x for x in operands.values() if x is not None]
-    by_tma = may_use_tma and input.itemsize == 2 and all(map(_tma_can_load, matrices))
+    by_tma = may_use_tma and input.itemsize <= 2 and all(map(_tma_can_load, matrices))
     is_aligned = all(_tma_can_load(x) and x.stride(0) % 16 == 0 for x in matrices)
     problem = product.problem._replace(copies=(not by_tma,) * 2, aligned=is_aligned)
     if input.dtype == torch.float32:
         is_tf32 = tf32 and not problem.gpu.is_amd
         problem = problem._replace(math="tf32" if is_tf32 else "ieee", itemsize=4)
-        product.tiles = _FLOAT32_TILES
+        tiles = _FLOAT32_TILES
     product.problem, product.is_tunable = _StackProblem(*problem), False
     if stacked != "pair":  # No tile or step of K may lie in two weights.
-        product.tiles = tuple(
+        tiles = tuple(
             tile
-            for tile in product.tiles
+            for tile in tiles
             if not any(start % getattr(tile, stacked) for start in starts[:-1])
         )
+    product.tiles = tiles
     if len(given) > 1 and stacked != "k":  # So an edge tile must stay where it is.
         product.arguments["GRAIN"] = 0
 

@@ -48,9 +48,9 @@ class _Problem(NamedTuple):
     may_split: bool = True  # Whether the order of a sum may depend on M.
     # How cache lines lie in a and in b: "along k", "across k", or "straddled" by rows.
     lines: tuple[str, ...] = ("along k", "along k")
-    math: str = "half"  # For float32: "tf32", "planes" or "ieee". Or a weight's kind.
+    math: str = "half"  # For float32: "tf32", "planes" or "ieee". Or a quantised kind.
     itemsize: int = 2  # Bytes that TMA loads for each value.
-    passes: int = 1  # The tensor cores' time, as a multiple of half precision's.
+    passes: float = 1  # The tensor cores' time, as a multiple of half precision's.
 
     def waves(self, tile: _Tile) -> tuple[int, int]:
         """How many tiles are in full waves, and how many are left over."""

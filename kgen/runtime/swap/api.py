@@ -13,6 +13,7 @@ from torch import nn
 
 from kgen.runtime.swap.calls import _Swap
 from kgen.runtime.swap.compressed import _hold_back_widening, _why_all_are_widened
+from kgen.runtime.swap.eight_bit import _EightBits
 from kgen.runtime.swap.install import _install, _installed, _owner_of
 from kgen.runtime.swap.layers import (
     _fake_quantises,
@@ -240,7 +241,7 @@ def _take_layers(
         if isinstance(site, _Stored) and site.kind in kernels:
             if widening and site.format.is_compressed(found.module):
                 found = found._replace(site=None, reason=widening)
-            elif site.quantises_activations:
+            elif site.quantises_activations and not report._swap.math:
                 report._swap.notes.add(_ACTIVATIONS_STAY_WIDE)
         _take(report, found, settings)
     if not widening:
@@ -261,10 +262,18 @@ def _with_wide_kinds(kernels: dict[str, Any]) -> dict[str, Any]:
     return kernels | missing if missing else kernels
 
 
+def _turn_on(report: _Report, math: _EightBits, min_rows: int | None) -> None:
+    math = math._replace(kernels=_with_wide_kinds(math.kernels))
+    if min_rows is not None:
+        math = math._replace(min_rows=min_rows)
+    report._swap.math, report._limits[math.kind] = math, math.min_rows
+    report._swap.notes.add(math.note)
+
+
 def _swap_model(
     model: Any, kernels: dict[str, Any], dtypes: Sequence[torch.dtype],
     where: Callable | None, min_rows: int | None, loss: bool | str,
-    quantising: _Quantising | None = None,
+    quantising: _Quantising | None = None, math: _EightBits | None = None,
 ) -> _Report:  # fmt: skip
     """All that can fail comes before the first change to the model."""
     trainer = model if _is_trainer(model) else None
@@ -272,6 +281,8 @@ def _swap_model(
     _check_arguments(model, where, min_rows, loss)
     kernels = _with_wide_kinds(kernels)
     report = _Report(_Swap(kernels, dtypes), _has_where=where is not None)
+    if math:
+        _turn_on(report, math, min_rows)
     settings = _Settings(min_rows, loss, _width(model))
     itemsize = min(dtype.itemsize for dtype in dtypes)
 

@@ -22,6 +22,7 @@ _UNDONE = "the swap was undone"
 _NOT_YET = "its checkpoint was made before the swap"
 _LEFT_TO_COMPILE = "torch.compile fuses it"
 _MIXED_DTYPES = "its tensors differ in dtype"
+_OTHER_FORMAT = "its weights are stored in another format"
 _EXPECTED = (
     _FEW_ROWS, _NO_LABELS, _LOGITS_WANTED, _ADAPTED, _EXPORTED, _NOT_YET,
     _LEFT_TO_COMPILE, _MIXED_DTYPES,
@@ -54,6 +55,7 @@ class _Swap:
 
     def __init__(self, kernels: dict[str, Any], dtypes: Sequence[torch.dtype]) -> None:
         self.kernels, self.dtypes = kernels, tuple(dtypes)
+        self.math: Any = None  # An _EightBits, after `kgen adopt --math`.
         self.is_undone = False
         self.classes: dict[tuple, type] = {}  # Like layers share one, and so a graph.
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()

@@ -10,7 +10,8 @@ from kgen.runtime.swap.install import _restore_when_idle
 from kgen.runtime.swap.layers import _is_imported
 from kgen.runtime.swap.quantised_layer import _STORED_DTYPES
 
-_MINOR = "norm", "rope"
+# Norms are many, and gain little. A call that stays wide is fused all the same.
+_MINOR = "norm", "rope", "math_int8", "math_fp8"
 _UNDER_ZERO_3 = (
     "Under ZeRO-3, set memory_efficient_linear to false, and give the blocks' class "
     "to set_z3_leaf_modules."
@@ -139,7 +140,6 @@ class _Report:
             if self._has_where:
                 return "This swap fuses nothing, since `where` picked no site."
             return "This model has no site. Try `kgen adopt --script` for a patch."
-        # Norms are many, and gain little.
         aside = Counter(
             {x: n for x, n in self.stepped_aside.items() if x[0] not in _MINOR}
         )

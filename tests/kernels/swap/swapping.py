@@ -23,16 +23,16 @@ TOLERANCE = 2e-4
 
 
 @cache
-def folder_for(sites=USUAL, dtype="fp32"):
+def folder_for(sites=USUAL, dtype="fp32", math=None):
     folder = Path(tempfile.mkdtemp(prefix="kgen-test-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    adopted.write(Adoption(dtype, sites), "m,n,k\n", folder)
+    adopted.write(Adoption(dtype, sites, math=math), "m,n,k\n", folder)
     return folder
 
 
 @cache
-def load_swap(sites=USUAL, dtype="fp32"):
-    folder = folder_for(sites, dtype)
+def load_swap(sites=USUAL, dtype="fp32", math=None):
+    folder = folder_for(sites, dtype, math) if math else folder_for(sites, dtype)
     return import_file(folder / "swap.py", f"swap_{folder.name[-8:]}").swap
 
 

@@ -164,7 +164,9 @@ class _Gathered:
         return named
 
     def run(self, swap: _Swap, x: Tensor, **more: Any) -> Any:
-        return swap.kernels[self.kernel](x, **self.tensors(), **self.options, **more)
+        kind = self.kernel
+        kernel = swap.math.pick(swap, kind, x) if swap.math else swap.kernels[kind]
+        return kernel(x, **self.tensors(), **self.options, **more)
 
 
 def _layer_flaw(layer: Any) -> str | None:

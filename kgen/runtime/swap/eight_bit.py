@@ -1,0 +1,35 @@
+"""Which calls multiply in 8 bits"""
+
+from typing import Any, NamedTuple
+
+from kgen.runtime.swap.calls import _FEW_ROWS, _OTHER_FORMAT, _has_few_rows, _Swap
+
+# Each call quantises its weights, which fewer rows do not repay.
+_ROWS_FOR_8_BITS = 2048
+
+
+class _EightBits(NamedTuple):
+    """What `kgen adopt --math` has asked for."""
+
+    name: str
+    kernels: dict[str, Any]  # For some of the kinds that have a wide one.
+    min_rows: int = _ROWS_FOR_8_BITS
+
+    @property
+    def kind(self) -> str:
+        """Its calls are counted under this too."""
+        return f"math_{self.name}"
+
+    @property
+    def note(self) -> str:
+        calls = f"calls of {self.min_rows} rows or more" if self.min_rows else "calls"
+        return (
+            f"--math {self.name} is on for {calls} of this swap's blocks and MLPs. "
+            "It changes results."
+        )
+
+    def pick(self, swap: _Swap, kind: str, x: Any) -> Any:
+        reason = _FEW_ROWS if _has_few_rows(x, self.min_rows) else None
+        reason = reason if kind in self.kernels else _OTHER_FORMAT
+        swap.count(self.kind, reason)
+        return swap.kernels[kind] if reason else self.kernels[kind]
