@@ -75,7 +75,11 @@ def _biased(function: str, *constants: str) -> Ending:
 
 
 def _whole_tile(function: str, given: list[str], functions: list[str], fast: str) -> Ending:
-    """A step that cuts its own strips, since it needs more than one at a time."""
+    """A step that cuts its own strips, since it needs more than one at a time.
+
+    `fast` is "FAST" to leave approximation to the plan, or "False" to rule it out.
+    """
     parameters = [Parameter(name, "given") for name in given]
     step = store(function, "out", *given, "end", *functions, "STRIP", fast, _INTERLEAVED.name)
-    return Ending([*parameters, FAST, _INTERLEAVED], on_block=[step])
+    switches = [FAST] if fast == FAST.name else []
+    return Ending([*parameters, *switches, _INTERLEAVED], on_block=[step])

@@ -34,8 +34,8 @@ class _ExpertTensors(NamedTuple):
     """A call's tensors. Backward also keeps in one whether each needs a gradient."""
 
     input: Any
-    choices: Any
-    weights: Any
+    choices: Any  # top_k_index
+    weights: Any  # top_k_weights
     gate_up: _ExpertWeight
     down: _ExpertWeight
 
@@ -52,6 +52,7 @@ _EXPERT_SCHEMA = (
 
 
 def _expert_tensors(flat: Sequence) -> _ExpertTensors:
+    """Undoes _ExpertTensors.flat. It ignores an op's arguments that follow those."""
     input, choices, weights = flat[:3]
     gate_up, down = _ExpertWeight(*flat[3:7]), _ExpertWeight(*flat[7:11])
     return _ExpertTensors(input, choices, weights, gate_up, down)
@@ -148,7 +149,9 @@ def _adapter_for_k_loop(given: _ExpertWeight, scaling: float) -> tuple:
 
 
 def _with_adapters_ready(tensors: _ExpertTensors, scalings: list[float]) -> tuple:
-    gate_up, first = _adapter_for_k_loop(tensors.gate_up, scalings[0])
-    down, second = _adapter_for_k_loop(tensors.down, scalings[1])
-    input, choices, weights = tensors.input, tensors.choices, tensors.weights
-    return _ExpertTensors(input, choices, weights, gate_up, down), [first, second]
+    input, choices, weights, gate_up, down = tensors
+    gate_up_scaling, down_scaling = scalings
+    gate_up, gate_up_scaling = _adapter_for_k_loop(gate_up, gate_up_scaling)
+    down, down_scaling = _adapter_for_k_loop(down, down_scaling)
+    ready = _ExpertTensors(input, choices, weights, gate_up, down)
+    return ready, [gate_up_scaling, down_scaling]

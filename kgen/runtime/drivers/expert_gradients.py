@@ -38,10 +38,13 @@ def _empty_gradients(
     grad: Tensor, given: _ExpertWeight, needs: _ExpertWeight, shape: tuple
 ) -> _ExpertWeight:
     """Those of a projection whose weight has this shape. That may not be saved."""
-    d_weight = grad.new_empty(shape) if needs.weight else None
-    pairs = zip(given[1:], needs[1:], strict=True)
-    others = [x.new_empty(x.shape) if needed else None for x, needed in pairs]
-    return _ExpertWeight(d_weight, *others)
+    _, bias, lora_a, lora_b = given
+    return _ExpertWeight(
+        grad.new_empty(shape) if needs.weight else None,
+        bias.new_empty(bias.shape) if needs.bias else None,
+        lora_a.new_empty(lora_a.shape) if needs.lora_a else None,
+        lora_b.new_empty(lora_b.shape) if needs.lora_b else None,
+    )
 
 
 class _ExpertGradients:
@@ -65,13 +68,14 @@ class _ExpertGradients:
 
     def save(self, ctx: Any, inputs: tuple, output: tuple) -> None:
         """Keeps the two large operands only if a wanted gradient reads them."""
-        input, index, weights, gate_up, down = _expert_tensors(inputs)
+        *tensors, scalings, form, interleaved, keep = inputs
+        input, index, weights, gate_up, down = _expert_tensors(tensors)
         needs = _expert_tensors(ctx.needs_input_grad)
         input = input if needs.gate_up.weight or needs.gate_up.lora_a else None
-        weight = gate_up.weight if needs.input else None
-        kept = input, index, weights, weight, *gate_up[1:], *down
-        ctx.save_for_backward(*kept, *output[1:])
-        ctx.facts = inputs[-4:]
+        gate_up = gate_up if needs.input else gate_up._replace(weight=None)
+        _, *for_backward = output
+        ctx.save_for_backward(input, index, weights, *gate_up, *down, *for_backward)
+        ctx.facts = scalings, form, interleaved, keep
         ctx.set_materialize_grads(False)  # Nothing flows back into the other outputs.
 
     def differentiate(self, grad: Tensor, needs: tuple, *saved: Any) -> list:
@@ -148,9 +152,10 @@ class _ExpertGradients:
         return _thin_rows(module, matrix, column, offs, out, sources, slots)[:, 0]
 
     def run(self, grad: Tensor, *arguments: Any) -> tuple:
-        input, index, weights, gate_up, down = _expert_tensors(arguments)
-        gate, up, slots, offs, gate_up_low, down_low = arguments[-10:-4]
-        scalings, form, interleaved, flat_needs = arguments[-4:]
+        *saved, scalings, form, interleaved, flat_needs = arguments
+        *tensors, gate, up, slots, offs, gate_up_low, down_low = saved
+        input, index, weights, gate_up, down = _expert_tensors(tensors)
+        gate_up_scaling, down_scaling = scalings
         layer, needs = self.layer, _expert_tensors(flat_needs)
         groups, hidden, inner = down.weight.shape
         sources = slots // max(index.shape[1], 1)
@@ -167,7 +172,7 @@ class _ExpertGradients:
             grads = _SortedRows(grad.index_select(0, sources[:, 0]))
         else:
             grads = _SortedRows(_in_rows(grad), sources)
-        back = layer.operands(grads, _reversed_projection(down), offs, scalings[1])
+        back = layer.operands(grads, _reversed_projection(down), offs, down_scaling)
         found = layer.launch(
             self.plan_gate, needs.weights, bool(form), interleaved, form=tuple(form),
             **back, sources=grads.sources, slots=slots, weights=weights.reshape(-1, 1),
@@ -195,12 +200,12 @@ class _ExpertGradients:
         grads, d_low = _SortedRows(d_both), None
         if needs.input:
             back = layer.operands(
-                grads, _reversed_projection(gate_up), offs, scalings[0]
+                grads, _reversed_projection(gate_up), offs, gate_up_scaling
             )
             d_input = layer.back_to_tokens(index, None, **back, slots=slots)
             d_low = back["low"]
         elif needs.gate_up.lora_a:
-            d_low = layer.low_rank(grads, gate_up.lora_b, offs, scalings[0])
+            d_low = layer.low_rank(grads, gate_up.lora_b, offs, gate_up_scaling)
         shape = groups, 2 * inner, hidden
         d_gate_up = _empty_gradients(grad, gate_up, needs.gate_up, shape)
         if needs.gate_up.weight:
@@ -211,11 +216,10 @@ class _ExpertGradients:
         return _ExpertTensors(d_input, None, d_weights, d_gate_up, d_down).flat()
 
     def fake(self, grad: Tensor, *arguments: Any) -> tuple:
+        *_, flat_needs = arguments
         _, _, weights, gate_up, down = _expert_tensors(arguments)
-        needs, (groups, hidden, inner) = (
-            _expert_tensors(arguments[-1]),
-            down.weight.shape,
-        )
+        needs = _expert_tensors(flat_needs)
+        groups, hidden, inner = down.weight.shape
         return _ExpertTensors(
             grad.new_empty(grad.shape) if needs.input else None,
             None,
@@ -226,8 +230,10 @@ class _ExpertGradients:
 
     def flops(self, grad: Tensor, *arguments: Any) -> int:
         """As torch counts them, so a bias has none."""
+        *_, flat_needs = arguments
         _, index, _, gate_up, down = _expert_tensors(arguments)
-        needs, (_, hidden, inner) = _expert_tensors(arguments[-1]), down.weight.shape
+        needs = _expert_tensors(flat_needs)
+        _, hidden, inner = down.weight.shape
 
         def products(given: Any, needs: Any, needs_input: bool, n: int, k: int) -> int:
             along_n = (needs_input or needs.lora_a) + needs.lora_b

@@ -162,26 +162,28 @@ class _ExpertLayer:
 
     def run(self, *arguments: Any) -> tuple:
         """The result, and what backward needs. Only with `keep` is there a gate."""
-        input, index, weights, gate_up, down = _expert_tensors(arguments)
-        scalings, form, interleaved, keep = arguments[-4:]
+        *tensors, scalings, form, interleaved, keep = arguments
+        input, index, weights, gate_up, down = _expert_tensors(tensors)
+        gate_up_scaling, down_scaling = scalings
         groups, _, inner = down.weight.shape
         slots, offs = _sort_choices(index, groups)
         tokens = _SortedRows(_in_rows(input), slots // max(index.shape[1], 1))
         middle = input.new_empty(len(slots), inner)
         gate, up = (torch.empty_like(middle) if keep else None for _ in range(2))
 
-        first = self.operands(tokens, gate_up, offs, scalings[0])
+        first = self.operands(tokens, gate_up, offs, gate_up_scaling)
         self.launch(
             self.plan_gate, bool(form), interleaved, form=tuple(form), **first,
             sources=tokens.sources, out=middle, gate=gate, up=up,
         )  # fmt: skip
-        second = self.operands(_SortedRows(middle), down, offs, scalings[1])
+        second = self.operands(_SortedRows(middle), down, offs, down_scaling)
         out = self.back_to_tokens(index, weights, **second, slots=slots)
         return out, gate, up, slots, offs, first["low"], second["low"]
 
     def fake(self, *arguments: Any) -> tuple:
+        *_, keep = arguments
         input, index, _, gate_up, down = _expert_tensors(arguments)
-        rows, (groups, _, inner), keep = index.numel(), down.weight.shape, arguments[-1]
+        rows, (groups, _, inner) = index.numel(), down.weight.shape
         gate, up = (input.new_empty(rows, inner) if keep else None for _ in range(2))
         slots = index.new_empty(rows, 1, dtype=torch.int64)
         offs = index.new_empty(groups, dtype=torch.int32)

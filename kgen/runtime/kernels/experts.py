@@ -35,6 +35,7 @@ def _gate_and_up(weight, group, n, WIDTH, INTERLEAVED):
         i, half = tl.arange(0, 2 * WIDTH)[None, :], both // 2
         cols = n + i % WIDTH
         base += (cols + i // WIDTH * half).to(tl.int64) * col_stride
+        # Each column has a width of its own, which masks it if it lies past its half.
         return base, height, tl.where(cols < half, 2**31 - 1, 0), row_stride, 0
 
 

@@ -114,14 +114,15 @@ def _values_nf4(words, dtype, SCALES):
 def _dot_nf4(words, x, SCALES):
     """Each word is widened by the one thread that loads it.
 
-    Of every 32 columns, thread t of four feeds the tensor core 8j + 2t + h, but its
-    word holds 8t + 2j + h. Shuffling x's columns to match leaves the sum as it is, and
-    spares the widened values a trip through shared memory.
+    Of every 32 columns, thread t of four feeds the tensor core 8j + 2t + h, for j < 4
+    and h < 2, but its word holds 8t + 2j + h. Shuffling x's columns to match leaves the
+    sum as it is, and spares the widened values a trip through shared memory.
     """
     M: tl.constexpr = x.shape[0]
     N: tl.constexpr = words.shape[0]
     K: tl.constexpr = x.shape[1]
     w = _table_entries(words, x.dtype, SCALES).reshape(N, K // 32, 4, 2, 4)
+    # To the tensor core's order j, t, h: w from t, h, j, and x from t, j, h.
     w = w.permute(0, 1, 4, 2, 3).reshape(N, K)
     x = x.reshape(M, K // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(M, K)
     return tl.dot(w, x.T)

@@ -64,7 +64,11 @@ class _KnownNorm(NamedTuple):
 
 
 class _NormTrace(_Probe):
-    """Notes the numbers that a norm uses, one of which is its eps."""
+    """Notes the numbers that a norm uses, one of which is its eps.
+
+    Unlike _BlockTrace.norm, it also knows a plain function, a norm with no weight or
+    with other names for its vectors, and an eps that is no attribute.
+    """
 
     def __init__(self, holder: Any) -> None:
         super().__init__(holder, getattr(holder.function, "training", True))
