@@ -91,8 +91,9 @@ def _multiply_in_8_bits(
     a, b = _along_k(product.plan, a), _along_k(product.plan, b)
     product.a, product.b = a, b.mT
     k = product.arguments["K"] = min(a.view.shape[1], b.view.shape[1])
-    layout = {"copies": (False, False), "aligned": True, "lines": ("along k",) * 2}
-    product.problem = product.problem._replace(**layout)
+    product.problem = product.problem._replace(
+        copies=(False, False), aligned=True, lines=("along k", "along k")
+    )
     product.tiles = _byte_tiles(math, k, has_adapter)
     product.for_tile = lambda tile: {"right": _in_blocks(b, tile.n, tile.k, tile.tma)}
     _sum_in_8_bits(product, math)
