@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping
 
 _LINE_LENGTH = 88
+_LONG_CALL = re.compile(r"^(?=.{89})( +)((?:\w+ = )?\w+\()([^()\n]*)\)$", re.MULTILINE)
 
 
 def _tuple_of(names: list[str]) -> str:
@@ -48,6 +49,16 @@ def _arguments(arguments: list[str], indent: int, end: str = ")") -> str:
     return f"\n{margin}    {_fill(arguments, indent + 4)}\n{margin}{end}  # fmt: skip"
 
 
+def _pack_calls(code: str) -> str:
+    """Lays out each line that is one long call as `_arguments` would."""
+
+    def packed(found: re.Match[str]) -> str:
+        margin, start, listed = found.groups()
+        return margin + start + _arguments(listed.split(", "), len(margin))
+
+    return _LONG_CALL.sub(packed, code)
+
+
 def _signature(parameters: list[str], returns: str = "") -> str:
     """What follows `def name(`."""
     return _arguments(parameters, 0, f") -> {returns}:" if returns else "):")
@@ -87,6 +98,7 @@ FILTERS: dict[str, Callable[..., object]] = {
     "fill": _fill,
     "keywords": _keywords,
     "literal": _literal,
+    "pack_calls": _pack_calls,
     "prose": _prose,
     "schema": _schema,
     "signature": _signature,

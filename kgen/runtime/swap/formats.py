@@ -27,6 +27,12 @@ def _unserved(scheme: str) -> _Unfit:
     return _Unfit(f"its scheme, {scheme}, is not served")
 
 
+def _frozen(x: Tensor) -> Tensor:
+    """With an axis at least. A needless view would slow each step of decoding."""
+    x = x.detach() if x.requires_grad and torch.is_grad_enabled() else x
+    return x if x.dim() else x[None]
+
+
 class _Format:
     keeps_dtype = False  # Whether its result has the input's dtype under autocast too.
 
@@ -123,8 +129,8 @@ class _BlockFp8(_Format):
         return weight if is_fp8 and is_whole else None
 
     def arguments(self, layer: Any) -> dict[str, Any]:
-        scale = torch.atleast_1d(layer.weight_scale_inv.detach())  # It multiplies.
-        return {"weight": layer.weight.detach(), "scale": scale}
+        scale = _frozen(layer.weight_scale_inv)  # It multiplies.
+        return {"weight": _frozen(layer.weight), "scale": scale}
 
 
 class _Scheme(NamedTuple):
@@ -214,11 +220,10 @@ class _CompressedTensors(_Format):
     def arguments(self, layer: Any) -> dict[str, Any]:
         tensors = layer._parameters
         if (weight := tensors.get("weight_packed")) is None:
-            weight = tensors["weight"].detach()
+            weight = _frozen(tensors["weight"])
         elif layer.quantization_scheme.weights.num_bits == 8:  # Bytes, each plus 128.
             weight = weight.view(torch.uint8)[:, : layer.in_features]
-        scale = torch.atleast_1d(tensors["weight_scale"].detach())
-        return {"weight": weight, "scale": scale}
+        return {"weight": weight, "scale": _frozen(tensors["weight_scale"])}
 
 
 _COMPRESSED_TENSORS = _CompressedTensors()

@@ -127,7 +127,7 @@ def test_the_norm_quantises_its_own_result():
 
 
 def test_a_weight_that_changes_through_data_is_used():
-    function, given = load("mlp --math fp8").mlp, mlp_arguments()
+    function, given = load("mlp --math int8").mlp, mlp_arguments()
     for _ in range(3):  # On a GPU, the last call is a replay.
         before = function(**given)
     given["down_weight"].data.neg_()
