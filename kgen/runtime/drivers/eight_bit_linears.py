@@ -67,18 +67,24 @@ class _EightBitLinears(_Linears):
         return _ByteRows(values, stages.empty(like, rows, 1, dtype=torch.float32))
 
     def quantise(
-        self, launch: Callable, math: _Math, stack: Sequence[Tensor], out: _ByteRows
-    ) -> _ByteRows:
+        self, launch: Callable, math: _Math, stack: Sequence[Tensor], out: _ByteRows,
+        sizes: Tensor | None = None,
+    ) -> _ByteRows:  # fmt: skip
         """`launch` takes the rows of the stack, or its columns."""
         stack = [self.stages.contiguous_rows(x) for x in stack]
-        named = dict(zip(_WEIGHT_NAMES, stack, strict=False)) | out._asdict()
-        plan = self.stages.plan_with(**named)
-        *sources, values, scale = (_Operand(*item) for item in named.items())
-        launch(plan, math, sources, self.starts[: len(stack)], values, scale)
+        sources = dict(zip(_WEIGHT_NAMES, stack, strict=False))
+        others = out._asdict() if sizes is None else out._asdict() | {"sizes": sizes}
+        plan = self.stages.plan_with(**sources, **others)
+        operands = [_Operand(*item) for item in sources.items()]
+        starts = self.starts if sizes is not None or len(stack) > 1 else [0]
+        launch(plan, math, operands, starts, *map(_Operand._make, others.items()))
         return out
 
     def input(self, x: Tensor, norm: _Norm | None) -> Tensor:
-        """Only adapters read the norm's wide result. Without any, it has no values."""
+        """A norm leaves its result in `normed_input`, where the product will find it.
+
+        Only adapters read the wide one. Without any, just its shape is returned.
+        """
         stages, like = self.stages, self.weights[0]
         if norm is None or not stages.recipe:
             return self.normed(x, norm)
@@ -94,28 +100,41 @@ class _EightBitLinears(_Linears):
         )  # fmt: skip
         return like.new_empty(x.shape) if normed is None else normed
 
-    def weights_in_8_bits(self, stacked: str, is_flipped: bool) -> tuple[list, Tensor]:
-        """The matrices that the K loop reads, and a scale for each of their rows."""
+    def stacked_weights(self, stacked: str, is_flipped: bool) -> tuple[list, Tensor]:
+        """The matrices that forward reads, and a scale for each of their rows."""
         weights, math = self.wide_weights(), self.math(stacked)
-        if stacked == "k":
-            out = self.room_for(weights[0].shape[1], self.width)
-            values, scale = self.quantise(_quantise_columns, math, weights, out)
-        else:
-            out = self.room_for(self.width, weights[0].shape[1])
-            values, scale = self.quantise(_quantise_rows, math, weights, out)
+        out = self.room_for(self.width, weights[0].shape[1])
+        values, scale = self.quantise(_quantise_rows, math, weights, out)
         if stacked == "pair":
             return [values[self.part(0)], values[self.part(1)]], scale
         return [values], scale
+
+    def transposed_weights(self, sizes: Tensor | None) -> tuple[list, Tensor]:
+        weights, math = self.wide_weights(), self.math("k")
+        out = self.room_for(weights[0].shape[1], self.width)
+        values, scale = self.quantise(_quantise_columns, math, weights, out, sizes)
+        return [values], scale
+
+    def room_for_sizes(self) -> Tensor | None:
+        """A lone layer needs none, and nor does fp8, whose values have exponents."""
+        count, like = len(self.weights), self.weights[0]
+        if count == 1 or self.stages.own.math.dtype.is_floating_point:
+            return None
+        return self.stages.empty(like, count, 1, dtype=torch.float32)
 
     def operands(
         self, stacked: str, x: Tensor, low: Any, thin: Any, is_flipped: bool = False
     ) -> dict:
         if not self.stages.recipe:
             return {}
+        sizes = self.room_for_sizes() if stacked == "k" else None
+        if stacked == "k":
+            weights, weight_scale = self.transposed_weights(sizes)
+        else:
+            weights, weight_scale = self.stacked_weights(stacked, is_flipped)
         # The input comes last, so that the product finds it in the cache.
-        weights, weight_scale = self.weights_in_8_bits(stacked, is_flipped)
         input, input_scale = self.normed_input or self.quantise(
-            _quantise_rows, self.math(stacked), [x], self.room_for(*x.shape)
+            _quantise_rows, self.math(stacked), [x], self.room_for(*x.shape), sizes
         )
         if stacked == "k" and thin is not None:
             thin = thin.T
@@ -155,9 +174,9 @@ class _StoredEightBitLinears(_EightBitLinears, _WidenedLinears):
     def pair_as_read(self, pair: tuple[bool, bool]) -> tuple[bool, bool]:
         return pair if self.takes_stored("pair") else _IN_ORDER
 
-    def weights_in_8_bits(self, stacked: str, is_flipped: bool) -> tuple[list, Tensor]:
+    def stacked_weights(self, stacked: str, is_flipped: bool) -> tuple[list, Tensor]:
         if not self.takes_stored(stacked):
-            return super().weights_in_8_bits(stacked, is_flipped)
+            return super().stacked_weights(stacked, is_flipped)
         stages, stored = self.stages, [layer.stored for layer in self.layers]
         stored = stored[::-1] if is_flipped else stored
         joined = stages.zeros(self.weights[0], self.width, 1, dtype=torch.float32)

@@ -5,6 +5,7 @@ none outlives its call.
 """
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from kgen.runtime.kernels.copies import _copy_kernel
 from kgen.runtime.kernels.quantisers import (
     _column_peaks_kernel,
+    _layer_sizes_kernel,
     _quantise_columns_kernel,
     _quantise_rows_kernel,
 )
@@ -108,46 +110,54 @@ def _row_blocks(rows: int, width: int) -> tuple[int, dict, dict]:
     return triton.cdiv(_rounded(rows), block["ROWS"]), options, block
 
 
-def _stack_arguments(stack: Sequence[_Operand], starts: Sequence[int]) -> dict:
-    first, second, third, *_ = *(_ByPointer(*x) for x in stack), None, None
-    second_start, third_start, *_ = *starts[1:], None, None
-    matrices = {"first": first, "second": second, "third": third}
-    return matrices | {"second_start": second_start, "third_start": third_start}
+def _quantiser_arguments(
+    math: _Math, stack: Sequence[_Operand], starts: Sequence[int], **others: Any
+) -> dict:
+    """A launch takes its arguments for its own, so each needs new ones."""
+    others |= dict(itertools.zip_longest(("first", "second", "third"), stack))
+    named: dict[str, Any] = {name: x and _ByPointer(*x) for name, x in others.items()}
+    named |= itertools.zip_longest(("second_start", "third_start"), starts[1:])
+    return named | {"MATH": math.constants}
 
 
 def _quantise_rows(
     plan: _Plan, math: _Math, stack: Sequence[_Operand], starts: Sequence[int],
-    out: _Operand, scale: _Operand,
+    out: _Operand, scale: _Operand, sizes: _Operand | None = None,
 ) -> None:  # fmt: skip
-    """The stack's matrices have these `starts` among the rows of `out`."""
+    """`starts` are those of the stack's matrices. With `sizes`, they are instead those
+    of the layers among a gradient's columns.
+    """
     rows, width = out.view.shape
     is_long = width > _LONGEST_ROW
     programs, options, block = _row_blocks(rows, _USUAL_BLOCK if is_long else width)
+    named = _quantiser_arguments(math, stack, starts, out=out, scale=scale, sizes=sizes)
     plan.launch(
-        _quantise_rows_kernel, programs, options, **_stack_arguments(stack, starts),
-        out=_ByPointer(*out), scale=_ByPointer(*scale), **block,
-        LONG=is_long, MATH=math.constants,
-    )  # fmt: skip
+        _quantise_rows_kernel, programs, options, **named, **block, LONG=is_long
+    )
 
 
 def _quantise_columns(
     plan: _Plan, math: _Math, stack: Sequence[_Operand], starts: Sequence[int],
-    out: _Operand, scale: _Operand,
+    out: _Operand, scale: _Operand, sizes: _Operand | None = None,
 ) -> None:  # fmt: skip
-    """The stack's matrices, transposed, have these `starts` among those of `out`."""
-    rows, width = _rounded(len(out.view)), max(out.view.shape[1], 1)
-    bands = triton.cdiv(rows, _COLUMNS_AT_ONCE)
-    parts = min(triton.cdiv(4 * plan.gpu.sms, max(bands, 1)), _MOST_PARTS)
-    depth = _padded(triton.cdiv(width, parts))
-    parts, name = triton.cdiv(width, depth), f"peaks {len(plan.steps)}"
-    peaks = plan.allocate(name, (rows, parts), torch.float32)
-    for kernel in _column_peaks_kernel, _quantise_columns_kernel:
-        plan.launch(
-            kernel, bands * parts, {"num_warps": 8}, **_stack_arguments(stack, starts),
-            peaks=_ByPointer(name, peaks), out=_ByPointer(*out),
-            scale=_ByPointer(*scale), parts=parts, depth=depth, ROWS=_COLUMNS_AT_ONCE,
-            PARTS=_MOST_PARTS, MATH=math.constants,
-        )  # fmt: skip
+    """`out` gets the stack's transpose. With `sizes`, it finds and divides by those."""
+    rows, height = _rounded(len(out.view)), max(len(x.view) for x in stack)
+    bands = triton.cdiv(rows, _COLUMNS_AT_ONCE) * len(stack)
+    to_fill = triton.cdiv(4 * plan.gpu.sms, max(bands, 1))
+    parts = min(to_fill, _MOST_PARTS // len(stack), triton.cdiv(height, 64) or 1)
+    name, shape = f"peaks {len(plan.steps)}", (rows, parts * len(stack))
+    matrices = {"out": out, "scale": scale, "sizes": sizes}
+    matrices["peaks"] = _Operand(name, plan.allocate(name, shape, torch.float32))
+
+    def launch(kernel: Any, programs: int, **block: int) -> None:
+        named = _quantiser_arguments(math, stack, starts, **matrices)
+        plan.launch(kernel, programs, {"num_warps": 8}, **named, parts=parts, **block)
+
+    block = {"ROWS": _COLUMNS_AT_ONCE, "PARTS": _MOST_PARTS}
+    launch(_column_peaks_kernel, bands * parts, **block)
+    if sizes:
+        launch(_layer_sizes_kernel, len(stack), ROWS=512, PARTS=_MOST_PARTS // 2)
+    launch(_quantise_columns_kernel, bands * parts, **block)
 
 
 def _quantised_copy(plan: _Plan, math: _Math, x: _Operand) -> tuple[_Operand, _Operand]:

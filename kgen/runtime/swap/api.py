@@ -13,7 +13,7 @@ from torch import nn
 
 from kgen.runtime.swap.calls import _Swap
 from kgen.runtime.swap.compressed import _hold_back_widening, _why_all_are_widened
-from kgen.runtime.swap.eight_bit import _EightBits
+from kgen.runtime.swap.eight_bit import _arithmetic_of, _EightBits
 from kgen.runtime.swap.install import _install, _installed, _owner_of
 from kgen.runtime.swap.layers import (
     _fake_quantises,
@@ -163,7 +163,9 @@ def _take(report: _Report, found: _Found, settings: _Settings) -> None:
     if earlier := _owner_of(found.module):
         # One that cannot fuse at present takes the new settings too, for when it can.
         site = settings.applied(site or earlier.site, found.module, earlier.site)
-        if site != earlier.site and site.kind in swap.kernels:
+        keeps_arithmetic = _arithmetic_of(swap) == _arithmetic_of(earlier.swap)
+        has_changed = site != earlier.site or not keeps_arithmetic
+        if has_changed and site.kind in swap.kernels:
             _install(found.module, _Owner(site, (*earlier.swaps, swap)))
         elif not reason:
             _skip(report, found.name, "an earlier swap has it, and counts its calls")
@@ -262,10 +264,15 @@ def _with_wide_kinds(kernels: dict[str, Any]) -> dict[str, Any]:
     return kernels | missing if missing else kernels
 
 
-def _turn_on(report: _Report, math: _EightBits, min_rows: int | None) -> None:
-    math = math._replace(kernels=_with_wide_kinds(math.kernels))
-    if min_rows is not None:
-        math = math._replace(min_rows=min_rows)
+def _turn_on(
+    report: _Report, model: nn.Module, math: _EightBits, min_rows: int | None
+) -> None:
+    """Without `min_rows`, it keeps the limit that an earlier swap chose."""
+    if min_rows is None:
+        owners = filter(None, map(_owner_of, model.modules()))
+        earlier = (owner.swap.math for owner in owners if owner.swap.math)
+        min_rows = next(earlier, math).min_rows
+    math = _EightBits(math.name, _with_wide_kinds(math.kernels), min_rows)
     report._swap.math, report._limits[math.kind] = math, math.min_rows
     report._swap.notes.add(math.note)
 
@@ -282,7 +289,7 @@ def _swap_model(
     kernels = _with_wide_kinds(kernels)
     report = _Report(_Swap(kernels, dtypes), _has_where=where is not None)
     if math:
-        _turn_on(report, math, min_rows)
+        _turn_on(report, model, math, min_rows)
     settings = _Settings(min_rows, loss, _width(model))
     itemsize = min(dtype.itemsize for dtype in dtypes)
 

@@ -1,8 +1,9 @@
 """Which calls multiply in 8 bits"""
 
+import math
 from typing import Any, NamedTuple
 
-from kgen.runtime.swap.calls import _FEW_ROWS, _OTHER_FORMAT, _has_few_rows, _Swap
+from kgen.runtime.swap.calls import _FEW_ROWS, _OTHER_FORMAT, _Swap
 
 # Each call quantises its weights, which fewer rows do not repay.
 _ROWS_FOR_8_BITS = 2048
@@ -29,7 +30,12 @@ class _EightBits(NamedTuple):
         )
 
     def pick(self, swap: _Swap, kind: str, x: Any) -> Any:
-        reason = _FEW_ROWS if _has_few_rows(x, self.min_rows) else None
+        """The rows decide the result, so torch.compile must guard on a dynamic size."""
+        reason = _FEW_ROWS if math.prod(x.shape[:-1]) < self.min_rows else None
         reason = reason if kind in self.kernels else _OTHER_FORMAT
         swap.count(self.kind, reason)
         return swap.kernels[kind] if reason else self.kernels[kind]
+
+
+def _arithmetic_of(swap: _Swap) -> tuple | None:
+    return swap.math and (swap.math.name, swap.math.min_rows)

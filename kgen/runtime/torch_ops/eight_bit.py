@@ -24,7 +24,7 @@ def _check_scaled_operands(
         wanted = "mat_a and mat_b must be (M, K) and (K, N)"
         got = f"got {tuple(a.shape)} and {tuple(b.shape)}"
         raise RuntimeError(f"{function}: {wanted}, {got}")
-    advice = f"This module has --math {math.name}: quantise it, or emit another"
+    advice = f"This module was emitted with --math {math.name}, so quantise it to that"
     _expect(f"{function}: mat_a", a, (math.dtype,), a.device, advice)
     _expect(f"{function}: mat_b", b, (math.dtype,), a.device, advice)
     m, n = a.shape[0], b.shape[1]

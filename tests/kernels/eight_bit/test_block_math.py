@@ -100,6 +100,23 @@ def test_adapters_with_dropout_on_frozen_weights(op):
     check(f"{op} --math int8 --lora", given | {"dropout": 0.25}, frozen)
 
 
+@pytest.mark.parametrize("factor", [64, 1 / 64, 0])
+@pytest.mark.parametrize("op", BY_TORCH)
+def test_layers_of_very_different_sizes_share_a_scale_in_backward(op, factor):
+    """Each layer counts as much as before, since what follows it undoes its factor."""
+    if op == "mlp":
+        given = mlp_arguments(hidden=128, inner=200)
+        given["up_weight"] *= factor
+        given["down_weight"] /= factor or 1
+    else:
+        given = qkv_arguments(hidden=128) | vectors(32, BF16, "k_norm_weight")
+        given["k_weight" if factor else "v_weight"] *= factor
+    ours, grad = step(getattr(load(f"{op} --math int8"), op), given)
+    exact, _ = step(BY_TORCH[op], given, grad, dtype=torch.float64)
+    error = (ours["input"] - exact["input"]).norm()
+    assert error <= 1.5 * MOST_ERROR["int8"] * exact["input"].norm()
+
+
 def test_no_norm_and_odd_sizes_and_strides():
     given = mlp_arguments(lead=(3, 1, 23), hidden=77, inner=131)
     given["up_weight"] = given["up_weight"].T.contiguous().T

@@ -127,12 +127,12 @@ def test_a_nan_in_a_weight_reaches_its_column_and_the_inputs_gradient(math):
 
 
 @EACH_MATH
-@pytest.mark.parametrize("factor", [1e-20, 1e20])
+@pytest.mark.parametrize("factor", [1e-33, 1e36])
 def test_small_and_large_values(math, factor):
     given = layer()
     del given["bias"]
     given["input"] *= factor
-    assert check(f"--math {math}", given)["result 0"] < MOST_ERROR[math]
+    assert check(f"--math {math}", given, frozen=("weight",))["result 0"] < MOST_ERROR[math]
 
 
 def test_a_weight_that_changes_through_data_is_used():
@@ -218,6 +218,26 @@ def test_a_card_with_no_fp8_is_told_of_int8_before_any_launch():
     with pretending(module, arch="sm_86"), launches(module) as launched, refused:
         module.linear(**layer())
     assert not launched
+
+
+@pytest.mark.parametrize("flags", ["", "--cpu torch"])
+def test_second_derivatives_and_torch_func(flags):
+    given = layer(lead=(24,), dtype=torch.float32)
+    x, weight = (given[name].cpu() if flags else given[name] for name in ("input", "weight"))
+
+    def second_derivative(linear):
+        first = torch.func.grad(lambda x: linear(x, weight).square().sum())
+        return torch.func.grad(lambda x: first(x).square().sum())(x)
+
+    found = second_derivative(load(f"linear --math int8 --dtype fp32 {flags}").linear)
+    assert relative_error(found, second_derivative(F.linear)) < MOST_ERROR["int8"]
+
+
+def test_a_subclass_keeps_its_own_product():
+    quantization = pytest.importorskip("torchao.quantization")
+    x, plain = randn(8, 64), torch.nn.Linear(64, 32, device=DEVICE, dtype=BF16)
+    quantization.quantize_(plain, quantization.Int8WeightOnlyConfig())
+    assert torch.equal(load("linear --math int8").linear(x, plain.weight, plain.bias), plain(x))
 
 
 def test_it_compiles_for_any_rows():

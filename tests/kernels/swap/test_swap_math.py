@@ -72,6 +72,26 @@ def test_calls_of_few_rows_stay_wide_and_the_report_says_so():
     assert "was fused" not in repr(report)
 
 
+def test_a_second_swap_changes_the_limit_or_keeps_it():
+    model = llama()
+    swapped(model, loss=False)
+    second = swapped(model, min_rows=0, loss=False)
+    third = swapped(model, loss=False)
+    step(model)
+    assert second.fused["math_int8"] == 3
+    assert "2048" not in repr(third)
+
+
+def test_few_rows_stay_wide_once_their_number_is_dynamic():
+    model = llama().eval()
+    report = swapped(model, loss=False)
+    model.model.layers[0].compile(backend="aot_eager", fullgraph=True)
+    with torch.no_grad():
+        logits = [model(batch(2, n)["input_ids"], use_cache=False).logits for n in (12, 10, 12)]
+    assert torch.equal(logits[0], logits[2])
+    assert not report.fused["math_int8"]
+
+
 def test_an_mlp_outside_a_block():
     model = tiny_model("gpt_neox", hidden_act="gelu_pytorch_tanh").to(DEVICE).train()
     wide = step(model)
