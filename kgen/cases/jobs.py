@@ -1,5 +1,6 @@
 """Pairs cases with the modules that can run them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from kgen.errors import UsageError
 from kgen.spec.variant import Spec
 
 BASELINES = ("torch", "compile", "max-autotune", "cublaslt")
+WIDENED = "widened"  # It stands in for "torch" where torch has no 8-bit product for a case.
 DEFAULT_CASES = (
     Case(16, 4096, 4096),
     Case(512, 4096, 4096),
@@ -44,7 +46,7 @@ class Job:
     case: Case
     backward: bool = False
     tf32: bool = False
-    baselines: tuple[Target | str, ...] = ("torch",)  # A string is one of BASELINES.
+    baselines: tuple[Target | str, ...] = ("torch",)  # A string is WIDENED or in BASELINES.
 
     @property
     def spec(self) -> Spec:
@@ -130,10 +132,15 @@ def with_flags(
                 f"{job.target.path} has no backward. Emit it without --no-backward, "
                 "or leave out --backward"
             )
-        rounds_to_tf32 = tf32 and job.case.dtype == "fp32" and job.spec.op.product
+        if backward and _trains_nothing(job):
+            raise UsageError(
+                f"{job.label} has no gradient: only a bias or an epilogue's tensor gets one. "
+                "Give it a bias, or leave out --backward"
+            )
+        rounds_to_tf32 = tf32 and job.case.dtype == "fp32" and job.spec.multiplies_float32
         job = replace(job, backward=backward, tf32=rounds_to_tf32)
         further = [name for name in dict.fromkeys(baselines) if has_baseline(job, name)]
-        flagged.append(replace(job, baselines=("torch", *further)))
+        flagged.append(replace(job, baselines=(eager_baseline(job), *further)))
     if tf32 and not any(job.tf32 for job in flagged):
         raise UsageError("--tf32 needs an fp32 product. Give an fp32 module, or --dtype fp32")
     if "cublaslt" in baselines and not any("cublaslt" in job.baselines for job in flagged):
@@ -170,10 +177,29 @@ def misfit(spec: Spec, case: Case) -> str | None:
     return None
 
 
+def eager_baseline(job: Job) -> str:
+    """torch's 8-bit products refuse some cases, which are then held against WIDENED."""
+    if not job.spec.op.takes_8_bits:
+        return "torch"
+    case = job.case
+    alignment = math.gcd(case.n, case.k or 0)
+    if job.spec.multiplies_fp8:
+        is_accepted = alignment % 16 == 0 and case.dtype == "bf16"
+    else:
+        is_accepted = alignment % 8 == 0 and case.m > 16
+    return "torch" if is_accepted else WIDENED
+
+
 def has_baseline(job: Job, baseline: str) -> bool:
     """cuBLASLt fuses a bias of shape (N,) with relu or the tanh GELU, and has no backward."""
     fusable = job.spec.activation in ("relu", "gelu_tanh") and job.case.bias == "column"
-    return baseline != "cublaslt" or (fusable and not job.spec.op.batched and not job.backward)
+    is_addmm = not (job.spec.op.batched or job.spec.op.takes_8_bits)
+    return baseline != "cublaslt" or (fusable and is_addmm and not job.backward)
+
+
+def _trains_nothing(job: Job) -> bool:
+    has_tensors = job.spec.epilogue is not None and bool(job.spec.epilogue.tensors)
+    return job.spec.op.takes_8_bits and job.case.bias == NO_BIAS and not has_tensors
 
 
 def _bias_choices(spec: Spec) -> list[str | None]:

@@ -51,6 +51,11 @@ def tune(
             f"{file} has nothing to tune: {spec.op.name} has no matrix product, and only a "
             "product has a choice of tiles. `kgen bench` measures it"
         )
+    if spec.math:
+        raise UsageError(
+            f"{file} has nothing to tune: a module with --math holds no tuning, and always "
+            "chooses its own tiles. `kgen bench` measures it"
+        )
     if spec.op.is_head and not spec.backward:
         raise UsageError(
             f"{file} has nothing to tune: only the gradients of {spec.op.name} can be tuned, "

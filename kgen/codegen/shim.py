@@ -30,6 +30,7 @@ OWN_FAMILIES = {
     "grouped_mm": Family("grouped_mm", "_GroupedFamily"),
     "experts": Family("experts", "_ExpertsFamily"),
     "quantised": Family("quantised", "_QuantisedFamily"),
+    "scaled_mm": Family("scaled_mm", "_ScaledFamily"),
 }
 ALL_FAMILIES = PLAIN, *dict.fromkeys(OWN_FAMILIES.values()), BLOCK, QUANTISED_BLOCK, ADAPTER
 
@@ -72,6 +73,8 @@ def family_facts(spec: Spec) -> dict[str, object]:
         return block_shim.family_facts(spec) | _weight_facts(spec)
     if spec.weights:
         return _weight_facts(spec)
+    if spec.math and spec.op.takes_8_bits:
+        return {"operand_dtype": spec.math.dtype}
     if spec.op.is_head:
         return {
             "is_a_loss": spec.op.family == "loss",
@@ -106,6 +109,8 @@ def module_facts(spec: Spec) -> dict[str, object]:
         "scalars": [item.name for item in inputs if item.form == "scalar"],
         "op": _other_name(spec),
         "flags": _flags(spec),
+        "takes_8_bits": spec.op.takes_8_bits,
+        "multiplies_fp8": spec.multiplies_fp8,
     }
     if spec.op.is_head or spec.op.is_block:  # Neither gets a transposed gradient.
         facts["grads"] = ["dense", "sum"]

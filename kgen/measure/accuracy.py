@@ -2,6 +2,9 @@
 
 No element's error may exceed twice torch's largest, plus 4 * eps32 * (|A| @ |B|) for summing in
 another order. For a product, float64 is computed on a sample of the rows and columns only.
+
+With --math, float64 has wide products, and torch's side rounds as the kernels do. That side gets
+whole tensors, since a sample would have other scales.
 """
 
 import random
@@ -12,11 +15,12 @@ import torch
 from torch import Tensor
 
 from kgen.cases.jobs import Job
+from kgen.measure import scaled
 from kgen.measure.contenders import RESULT, step
 from kgen.measure.inputs import Tensors, operands, result_axes, shape_of
 from kgen.measure.loss import exact_loss
 from kgen.measure.quantised import only_wide
-from kgen.measure.reference import reference
+from kgen.measure.reference import reference, yardstick
 from kgen.measure.switches import near_switch
 
 Sample = dict[str, Tensor]  # The indices kept along the axis m, the axis n, or both.
@@ -36,7 +40,9 @@ def check(
     grad: Tensor | None,
 ) -> None:
     """Raises WrongResult unless all that `ours` returns is right. It is called like `step`."""
-    got, torchs = partial(ours, tensors), partial(step, reference(job), tensors)
+    if job.spec.op.takes_8_bits and job.spec.multiplies_fp8:
+        tensors = scaled.with_exact_sums(tensors)
+    got, torchs = partial(ours, tensors), partial(step, yardstick(job), tensors)
     # The gradient of lora_a sums over both rows and columns, so no sample gives it.
     if job.spec.op.own_kind or (job.spec.lora and grad is not None and not job.spec.epilogue):
         found = _alike(got(grad), torchs(grad))
@@ -121,13 +127,17 @@ def _take(tensor: Tensor, axes: str, sample: Sample) -> Tensor:
 def _magnitude(job: Job, sizes: Tensors) -> Tensor:
     """|A| @ |B| plus the other inputs' sizes. Its gradients are the like for backward."""
     op = job.spec.op
+    multiplied: tuple[str, ...] = op.operands
     total, *factors = (sizes[name] for name in op.operands)
     if factors:
         total = torch.stack([total @ (b.mT if op.weighted else b) for b in factors]).sum(0)
+    if op.takes_8_bits:
+        total = total * sizes["scale_a"] * sizes["scale_b"]
+        multiplied = scaled.UNTRAINED
     if job.spec.lora:
         total = total + sizes["input"] @ sizes["lora_a"].mT @ sizes["lora_b"].mT
     for each in operands(job):
-        if each.name not in op.operands and "r" not in each.axes:
+        if each.name not in multiplied and "r" not in each.axes:
             total = total + (sizes[each.name][:, None] if each.axes == "m" else sizes[each.name])
     return total
 

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kgen.cases.jobs import Job, Target
+from kgen.cases.jobs import WIDENED, Job, Target, eager_baseline
+from kgen.measure import scaled
 from kgen.measure.blocks import TABLES
 from kgen.measure.inputs import Tensors, scalars
 from kgen.measure.quantised import as_arguments, frozen
@@ -37,12 +38,12 @@ def load_module(path: Path) -> ModuleType:
 
 
 def contender(job: Job, which: Target | str) -> Function:
-    """A module's public function, or one of `jobs.BASELINES`."""
+    """A module's public function, or a baseline by its name."""
     if isinstance(which, Target):
         function, numbers = which.function(load_module(which.path)), scalars(job)
         return lambda tensors: function(**as_arguments(tensors), **numbers)
-    if which == "torch":
-        return baseline(job)
+    if which in ("torch", WIDENED):
+        return baseline(job, which)
     if which == "cublaslt":
         return _fused_activation(job)
     # Every reference is the same code object, and dynamo stops recompiling one after a few.
@@ -54,7 +55,8 @@ def contender(job: Job, which: Target | str) -> Function:
         "coordinate_descent_tuning": tuned,
         "autotune_local_cache": False,  # It would keep what a worker timed on a crowded GPU.
     }
-    return torch.compile(baseline(job), fullgraph=True, dynamic=False, options=options)
+    eager = baseline(job, eager_baseline(job))
+    return torch.compile(eager, fullgraph=True, dynamic=False, options=options)
 
 
 def step(function: Function, tensors: Tensors, grad: Tensor | None) -> Tensors:
@@ -63,9 +65,7 @@ def step(function: Function, tensors: Tensors, grad: Tensor | None) -> Tensors:
         return _named(function(tensors))
     # New leaves, since autograd ties a leaf to the stream that first used it.
     leaves = {
-        name: x.detach().requires_grad_()
-        for name, x in tensors.items()
-        if x.is_floating_point() and name not in frozen(tensors) and not _is_table(name, tensors)
+        name: x.detach().requires_grad_() for name, x in tensors.items() if _trains(name, tensors)
     }
     results = _named(function(tensors | leaves))
     incoming = [grad] if len(results) == 1 else [_as_heads(grad, x) for x in results.values()]
@@ -82,6 +82,13 @@ def _named(results: Tensor | tuple[Tensor, ...]) -> Tensors:
     if hasattr(results, "log_prob"):  # As the loss, which can then check it.
         return {RESULT: -results.log_prob.mean()}
     return dict(zip(RESULTS_OF_QKV, results, strict=True))
+
+
+def _trains(name: str, tensors: Tensors) -> bool:
+    is_scaled_mm = tensors.keys() >= set(scaled.UNTRAINED)
+    untrained = scaled.UNTRAINED if is_scaled_mm else frozen(tensors)
+    is_float = tensors[name].is_floating_point()
+    return is_float and name not in untrained and not _is_table(name, tensors)
 
 
 def _is_table(name: str, tensors: Tensors) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kgen.cases.jobs import Job
-from kgen.measure import blocks
+from kgen.measure import blocks, scaled
 from kgen.measure.groups import ADAPTER_AXES, draw_choices, draw_offsets
 from kgen.measure.quantised import quantised
 from kgen.spec.ops import INDICES
@@ -60,6 +60,8 @@ def operands(job: Job) -> list[Operand]:
         found += [Operand(name, "nk", layout[1] == "N") for name in seconds]
     else:
         found += [Operand(name, batch + "kn", layout[1] == "T") for name in seconds]
+    if op.takes_8_bits:
+        found += [Operand(*each) for each in scaled.SCALE_AXES.items()]
     if job.spec.lora:
         found += [Operand("lora_a", "rk"), Operand("lora_b", "nr")]
     found += [Operand(name, "m") for name in op.operands if name in INDICES]
@@ -92,25 +94,42 @@ def dtype_of(job: Job) -> torch.dtype:
 
 
 def input_bytes(job: Job) -> int:
-    sizes = {each.name: dtype_of(job).itemsize * 8 for each in operands(job)}
+    return _bytes_of(job, operands(job))
+
+
+def _bytes_of(job: Job, chosen: list[Operand]) -> int:
+    bits = {each.name: dtype_of(job).itemsize * 8 for each in chosen}
     if job.spec.weights:
-        sizes |= dict.fromkeys(job.spec.op.operands[1:], job.spec.weights.bits)
-    return sum(prod(shape_of(job, each.axes)) * sizes[each.name] for each in operands(job)) // 8
+        bits |= dict.fromkeys(job.spec.op.operands[1:], job.spec.weights.bits)
+    if job.spec.op.takes_8_bits:
+        bits |= dict.fromkeys(scaled.OPERANDS, 8) | dict.fromkeys(scaled.SCALE_AXES, 32)
+    return sum(prod(shape_of(job, each.axes)) * bits[each.name] for each in chosen) // 8
 
 
 def moved_bytes(job: Job) -> int:
     """The least traffic: each tensor once, and with backward each gradient once too."""
     forward = input_bytes(job) + prod(shape_of(job, result_axes(job))) * dtype_of(job).itemsize
-    return forward * (2 if job.backward else 1)
+    if not job.backward:
+        return forward
+    if job.spec.op.takes_8_bits:
+        untrained = [each for each in operands(job) if each.name in scaled.UNTRAINED]
+        return 2 * forward - _bytes_of(job, untrained)
+    return 2 * forward
 
 
 def flops(job: Job) -> int:
-    op = job.spec.op
-    passes = (2 if job.spec.weights or job.spec.lora else 3) if job.backward else 1
+    op, passes = job.spec.op, _passes(job)
     if op.is_block:
         return 2 * prod(shape_of(job, "mk")) * blocks.weight_rows(job) * passes
     products = op.product + op.gated + (op.family == "experts")
     return 2 * prod(shape_of(job, "tmnk" if op.grouped else "bmnk")) * products * passes
+
+
+def _passes(job: Job) -> int:
+    """The forward product, and one for each operand that gets a gradient."""
+    if not job.backward or job.spec.op.takes_8_bits:
+        return 1
+    return 2 if job.spec.weights or job.spec.lora else 3
 
 
 def make_inputs(job: Job, seed: int | None = 0) -> Tensors:
@@ -143,6 +162,9 @@ def _make(job: Job, operand: Operand, seed: int | None) -> Tensor:
     generator = torch.Generator(device).manual_seed(zlib.crc32(operand.name.encode(), seed or 0))
     if operand.name in INDICES:
         return _make_indices(job, operand.name, generator)
+    if job.spec.math and job.spec.op.takes_8_bits and operand.name in scaled.UNTRAINED:
+        tensor = scaled.draw(job.spec.math, operand.name, shape, job.case.k or 1, generator)
+        return tensor.mT if operand.transposed else tensor
     tensor = torch.empty(shape, dtype=dtype_of(job), device=device)
     if seed is not None:
         # A product near 1 stays in fp16's range, and hides neither a bias nor an activation.

@@ -10,25 +10,23 @@ from kgen.spec.weights import Weights
 
 # Beside these, a job's weight is the wide copy. No argument's name can end so.
 PACKED, SCALE = ", quantised", ", its scale"
-_SPREADS = {"fp8": 100, "int8": 32, "int4": 2.5, "nf4": 0.4}  # As in a quantised normal weight.
+SPREADS = {"fp8": 100, "int8": 32, "int4": 2.5, "nf4": 0.4}  # As in a quantised normal weight.
 
 
 def quantised(
     weights: Weights, name: str, wide: Tensor, generator: torch.Generator
 ) -> dict[str, Tensor]:
     """Overwrites `wide`. The scales are powers of two, and as many as `quantize` gives."""
-    (n, k), spread = wide.shape, _SPREADS[weights.name]
-    values = torch.empty(n, k, device=wide.device).normal_(std=spread, generator=generator)
-    if weights.name == "fp8":
-        packed = values.clamp_(-448, 448).to(torch.float8_e4m3fn)
+    (n, k), spread = wide.shape, SPREADS[weights.name]
+    if weights.bits == 8:
+        packed = draw_bytes(weights, [n, k], generator)
         values = packed.float()
     elif weights.name == "nf4":
-        packed = _pack_nf4(values)
+        packed = _pack_nf4(_draw_normal(weights, [n, k], generator))
         values = _unpack_nf4(packed)
-    elif weights.name == "int8":
-        packed = values.round_().clamp_(-128, 127).to(torch.int8)
     else:
-        nibbles = (values.round_().clamp_(-8, 7) + 8).to(torch.uint8)
+        values = _draw_normal(weights, [n, k], generator).round_().clamp_(-8, 7)
+        nibbles = (values + 8).to(torch.uint8)
         packed = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.int32)
     group = weights.usual_group if k % (weights.usual_group or k + 1) == 0 else None
     powers = torch.empty(n, k // (group or k), device=wide.device).random_(3, generator=generator)
@@ -41,6 +39,19 @@ def quantised(
     }
 
 
+def draw_bytes(kind: Weights, shape: list[int], generator: torch.Generator) -> Tensor:
+    """Of int8 or fp8."""
+    values = _draw_normal(kind, shape, generator)
+    if kind.name == "fp8":
+        return values.clamp_(-448, 448).to(torch.float8_e4m3fn)
+    return values.round_().clamp_(-128, 127).to(torch.int8)
+
+
+def _draw_normal(kind: Weights, shape: list[int], generator: torch.Generator) -> Tensor:
+    values = torch.empty(shape, device=generator.device)
+    return values.normal_(std=SPREADS[kind.name], generator=generator)
+
+
 def as_arguments(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """What the module's function takes."""
     found = only_wide(tensors)
@@ -48,6 +59,11 @@ def as_arguments(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         found[name] = tensors[name + PACKED]
         found[name.replace("weight", "scale")] = tensors[name + SCALE]
     return found
+
+
+def dequantize(weight: Tensor, scale: Tensor) -> Tensor:
+    """Stands in for a module's own, on the 8-bit weights drawn here: a scale for each row."""
+    return weight.float() * scale
 
 
 def only_wide(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -22,6 +22,8 @@ def command_for(row: Row) -> str | None:
 
 def _alone(row: Row) -> str:
     op, bias = row.product.op, row.product.bias
+    if OPS[op].takes_8_bits:
+        return f"{op} --math {row.product.math}"
     return f"{op} --bias {bias}" if OPS[op].scaled else op
 
 
@@ -45,4 +47,4 @@ def _plain(row: Row) -> str | None:
     product = row.product
     is_unaligned = min(product.n, product.k) >= ALIGNED and (product.n | product.k) % ALIGNED != 0
     is_slow = row.dtype == "fp32" or product.bias in ("row", "full") or is_unaligned
-    return _alone(row) if is_slow or product.op == "grouped_mm" else None
+    return _alone(row) if is_slow or product.op in ("grouped_mm", "scaled_mm") else None

@@ -20,6 +20,7 @@ class Product(NamedTuple):
     k: int
     layout: str | None
     dtype: str  # torch's name.
+    math: str | None  # Of a scaled_mm. It is None if no module takes its operands and scales.
     bias: str
     grads: str  # Any of a, b and bias.
     line: str  # As FILE:NUMBER.
@@ -60,6 +61,11 @@ class Row:
         """Why no module can serve it."""
         product = self.product
         sizes = [x for x in (product.batch, product.m, product.n, product.k) if x is not None]
+        if OPS[product.op].takes_8_bits:
+            if product.math is None:
+                return "kgen takes int8 or float8_e4m3fn, scaled by tensor, by row or by column"
+            if self.dtype not in DTYPES:
+                return f"kgen's results are {', '.join(DTYPES)}, but not {self.dtype}"
         if self.dtype not in DTYPES:
             return f"kgen multiplies {', '.join(DTYPES)}, but not {self.dtype}"
         if min(sizes) == 0:

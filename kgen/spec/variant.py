@@ -63,8 +63,8 @@ class Spec:
 
     @property
     def widened(self) -> "Spec":
-        """The same layer on a weight in the input's dtype."""
-        return replace(self, op=OPS[self.op.name], weights=None)
+        """The same layer with its weights and its products in the input's dtype."""
+        return replace(self, op=OPS[self.op.name], weights=None, math=None)
 
     @property
     def projection(self) -> "Spec":
@@ -84,6 +84,10 @@ class Spec:
     @property
     def multiplies_float32(self) -> bool:
         return self.op.product and "fp32" in self.dtypes and not self.op.takes_8_bits
+
+    @property
+    def multiplies_fp8(self) -> bool:
+        return self.math is not None and self.math.name == "fp8"
 
     @property
     def loads_full(self) -> bool:

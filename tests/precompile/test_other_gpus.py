@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import pytest
+from shim_modules import spec_of
 from shim_probes import (
     compile_every_quantised_tile,
     compile_kernels,
@@ -30,6 +31,9 @@ OWN_KINDS = {
     "linear_lora_bf16": ("8192,4096,4096", "16,4096,4096", {"rank": 16, "frozen": "weight"}),
     "linear_int4_lora_bf16": ("8192,4096,4096", "16,4096,4096", {"rank": 12}),
 }
+
+# How each architecture's instruction names its operands of int8 or fp8.
+EIGHT_BITS = {"int8": r"mma\S*\.s8|kind::i8|v_mfma\S*i8", "fp8": r"mma\S*\.e4m3|kind::f8"}
 
 
 def has_a_k_loop(kernel):
@@ -122,4 +126,44 @@ def test_every_tile_of_a_quantised_weight_fits_and_uses_tensor_cores(apart, cach
     assert len(kernels) == tiles + 1 and any(cache.glob("*/_widen_*.json"))
     for kernel in kernels:
         assert instruction in assembly(kernel, arch)
+    assert [spilled_bytes(kernel, arch) for kernel in kernels] == [0] * len(kernels)
+
+
+def multiplies_in_8_bits(kernel, arch, math):
+    """gfx942's own fp8 is another format, so Triton widens ours to fp16 there."""
+    if (arch, math) == ("gfx942", "fp8"):
+        return "v_mfma" in assembly(kernel, arch)
+    return re.search(EIGHT_BITS[math], assembly(kernel, arch)) is not None
+
+
+def with_each_card(names, lacking=()):
+    """The A100 has no fp8."""
+    pairs = [(name, arch) for name in names for arch in TARGETS if arch not in lacking]
+    return [(name, arch) for name, arch in pairs if not ("fp8" in name and arch == "sm_80")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("math, arch", with_each_card(EIGHT_BITS))
+def test_scaled_mm_fits_multiplies_in_8_bits_and_does_not_spill(apart, cache, math, arch):
+    apart(compile_kernels, f"scaled_mm_{math}_bf16", LARGE, gpu=TARGETS[arch][0])
+    for kernel in products(cache, arch):
+        assert multiplies_in_8_bits(kernel, arch, math)
+        assert spilled_bytes(kernel, arch) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, arch",
+    [
+        *with_each_card(["linear_math_int8_bf16"]),
+        # Triton cannot compile the gate's kernel for gfx942.
+        *with_each_card(["mlp_math_fp8_bf16"], lacking=["gfx942"]),
+    ],
+)
+def test_a_layers_step_in_8_bits_fits_and_its_products_do_not_spill(apart, cache, name, arch):
+    training = {"gpu": TARGETS[arch][0], "backward": True, "grad": "dense"}
+    apart(compile_kernels, name, "8192,4096,4096", **training)
+    math = spec_of(name).math.name
+    kernels = [x for x in products(cache, arch) if multiplies_in_8_bits(x, arch, math)]
+    assert len(kernels) >= 2 and any(cache.glob("*/_quantise_columns_kernel.json"))
     assert [spilled_bytes(kernel, arch) for kernel in kernels] == [0] * len(kernels)

@@ -98,8 +98,17 @@ print(counter.get_total_flops())
 with suppress(RuntimeError):
     layer(randn(46, 7))
 
-randn(2, 2).double() @ randn(2, 2).double()
 torch._int_mm(torch.ones(32, 8, dtype=torch.int8), torch.ones(8, 8, dtype=torch.int8))
+with torch.device("meta"):
+    a, b = (torch.empty(rows, 256, dtype=torch.float8_e4m3fn) for rows in (52, 128))
+    one, by_row, by_column = torch.ones(()), torch.ones(52, 1), torch.ones(1, 128)
+    torch._scaled_mm(a, b.T, one, one, randn(128).half(), out_dtype=torch.float16)
+    F.scaled_mm(a, b.T, by_row, F.ScalingType.RowWise, by_column, F.ScalingType.RowWise)
+    torch._scaled_mm(a, b.T, one, one)
+    torch._scaled_mm(a.to(torch.float8_e5m2), b.T, one, one, out_dtype=torch.float32)
+    torch._scaled_mm(a, b.T, torch.ones(2, 52).T, torch.ones(2, 128), out_dtype=torch.float32)
+
+randn(2, 2).double() @ randn(2, 2).double()
 layer(randn(0, 8))
 F.grouped_mm(randn(2, 8, 16, **half), randn(16, 40, **half), offs=ends)
 

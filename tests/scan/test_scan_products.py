@@ -88,6 +88,12 @@ ROWS = {
     "vmap": (44, "mm 5x8 NN fp32 none [none] 1 1"),
     "jagged": (51, f"{LAYER} [weight bias] 1 2"),
     "under a mode": (45, f"{LAYER} [weight bias] 1 2"),
+    "int8": (32, "scaled_mm 8x8 NN bf16 none [none] 1 1"),
+    "fp8": (
+        52,
+        "scaled_mm 128x256 NT fp16 column [none] 1 1",
+        "scaled_mm 128x256 NT bf16 none [none] 1 1",
+    ),
     "a call that failed": (46,),
     "another process": (47, "mm 4x3 NN fp32 none [none] 2 2"),
 }
@@ -117,9 +123,23 @@ def test_rows_come_by_share(scanned):
 
 def test_what_is_not_served_is_named_and_not_written(scanned):
     unserved = scanned.printed.partition("Not served:")[2]
-    for reason in ("but not float64", "but not int8", "a size is 0", "not N"):
+    for reason in (
+        "but not float64",
+        "but not float8_e4m3fn",
+        "by row or by column",
+        "a size is 0",
+        "not N",
+    ):
         assert reason in unserved
     assert {row["dtype"] for row in scanned.table} == {"bf16", "fp16", "fp32"}
+
+
+def test_a_product_in_8_bits_gets_the_command_for_its_operands(scanned):
+    assert set(re.findall(r"kgen emit scaled_mm (.*)", scanned.printed)) == {
+        "--math int8 --dtype bf16",
+        "--math fp8 --dtype bf16",
+        "--math fp8 --dtype fp16",
+    }
 
 
 def test_the_printed_commands_serve_every_row_in_float32(scanned, kgen, tmp_path):

@@ -43,6 +43,8 @@ def mm(kgen):
     ("command", "flags", "message"),
     [
         ("mul_relu", "--shape 8,8", "nothing to tune"),
+        ("scaled_mm --math int8", "--shape 8,8,8", "a module with --math holds no tuning"),
+        ("mlp --math fp8", "", "a module with --math holds no tuning"),
         ("mm", "", "give the shapes to tune: --shape M,N,K"),
         ("mm", "--shape 2,8,8,8", "takes M,N,K"),
         ("mm", "--backends cutlass", "triton, aten, or triton,aten"),

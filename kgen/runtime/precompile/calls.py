@@ -29,7 +29,7 @@ def _plain_call(facts: _ModuleFacts, sample: _Sample) -> _SampleCall:
     if flags.result_is_fp32:
         others["out_dtype"] = torch.float32
 
-    leaves_out_bias = flags.no_bias and facts.has_weight
+    leaves_out_bias = flags.no_bias and facts.is_like_linear
     if facts.bias and not leaves_out_bias:
         tensors[facts.bias] = _bias_axes(sample.bias_form, facts.axes)
         if flags.no_bias:

@@ -19,11 +19,13 @@ class _ModuleFacts:
     op: str | None = None  # What it computes, where that is not its function's name.
     flags: Sequence[str] = ()  # Those that only some modules have.
     grads: Sequence[str] = ("dense", "transposed", "sum")  # The choices of --grad.
+    takes_8_bits: bool = False  # Its operands come so.
+    multiplies_fp8: bool = False
 
     @property
-    def has_weight(self) -> bool:
-        """It is called as nn.Linear is: with a weight of (N, K), and maybe no bias."""
-        return "NK" in self.operands.values()
+    def is_like_linear(self) -> bool:
+        """It is called as nn.Linear is: in the layout NT, and maybe with no bias."""
+        return self.takes_8_bits or "NK" in self.operands.values()
 
     @property
     def bias_and_inputs(self) -> list[str]:

@@ -38,12 +38,13 @@ class _FlagRule:
 
 
 def _flag_rules(facts: _ModuleFacts) -> dict[str, _FlagRule]:
+    usual_layout = "NT" if facts.is_like_linear else "NN"
     return {
         "gpu": _FlagRule("default: this machine's", choices=[*_TARGET_GPUS]),
         "layout": _FlagRule(
-            "of A (M, K) and B (K, N); default: NT with a weight, else NN",
+            f"of A (M, K) and B (K, N); default: {usual_layout}",
             choices=["NN", "NT", "TN", "TT"],
-            default=["NT" if facts.has_weight else "NN"],
+            default=[usual_layout],
         ),
         "dtype": _FlagRule("default: all", choices=facts.dtypes, default=facts.dtypes),
         "bias": _FlagRule(

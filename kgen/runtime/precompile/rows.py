@@ -40,7 +40,7 @@ def _row_fits(row: _TableRow, family: _PlainFamily) -> bool:
     if row.dtype and row.dtype not in facts.dtypes:
         return False
     if row.bias == _NO_BIAS:
-        if facts.bias and not facts.has_weight:
+        if facts.bias and not facts.is_like_linear:
             return False
     elif row.bias and row.bias not in facts.bias_forms:
         return False
@@ -61,7 +61,7 @@ def _request_of_rows(
         flags = dataclasses.replace(flags, layouts=[row.layout])
     if row.dtype:
         flags = dataclasses.replace(flags, dtypes=[row.dtype])
-    if row.bias and facts.has_weight:
+    if row.bias and facts.is_like_linear:
         flags = dataclasses.replace(flags, no_bias=row.bias == _NO_BIAS)
     if row.bias and row.bias != _NO_BIAS:
         flags = dataclasses.replace(flags, bias_forms=[row.bias])

@@ -97,7 +97,9 @@ class _Shim:
         samples = _all_samples(family, flags, shapes, tables=_one_or_more(cases))
 
         module, lacked = _private_copy(self.module_path()), 0
-        for target in self.targets(module, flags):
+        targets = self.targets(module, flags)
+        self.check_targets(targets)
+        for target in targets:
             kernels = _wanted_kernels(module, family, samples, target, flags)
             if check:
                 lacked += _check_cache(target, kernels)
@@ -118,6 +120,16 @@ class _Shim:
             return [_gpu_in_the_machine(module, self.family.facts.function)]
         named = [_TARGET_GPUS[name] for name in flags.gpus]
         return list(dict.fromkeys(named))  # Some cards plan alike.
+
+    def check_targets(self, targets: Sequence[_TargetGpu]) -> None:
+        """Refuses a card that cannot run the module, before any other is compiled."""
+        facts = self.family.facts
+        for target in targets:
+            if facts.multiplies_fp8 and not target.has_fp8:
+                raise ValueError(
+                    f"{facts.module}: {target.arch} has no fp8 products. Emit it with "
+                    "--math int8, which runs on every card since the A100"
+                )
 
 
 def _fill_cache(gpu: _TargetGpu, kernels: list[_WantedKernel]) -> int:

@@ -24,14 +24,15 @@ _C: Any = torch._C
 Kernel = Callable[..., Tensor]
 Product = dict[str, Any]  # The fields of kgen.scan.rows.Product.
 
-# torch's ops, each with kgen's name for it and the order of its first arguments.
+# torch's ops, each with kgen's name for it and the order of its first arguments. Those that
+# are not read are called _.
 OPS = {
     "linear": ("linear", "a b bias"),
     "mm": ("mm", "a b"),
     "mv": ("mm", "a b"),
-    "_int_mm": ("mm", "a b"),
-    "_scaled_mm": ("mm", "a b"),
-    "_scaled_mm_v2": ("mm", "a b"),
+    "_int_mm": ("scaled_mm", "a b"),
+    "_scaled_mm": ("scaled_mm", "a b scale_a scale_b bias"),
+    "_scaled_mm_v2": ("scaled_mm", "a b scale_a _ _ scale_b _ _ bias"),
     "addmm": ("addmm", "bias a b"),
     "addmm_": ("addmm", "bias a b"),
     "_addmm_activation": ("addmm", "bias a b"),
@@ -40,6 +41,7 @@ OPS = {
     "baddbmm_": ("baddbmm", "bias a b"),
     "_grouped_mm": ("grouped_mm", "a b offs"),
 }
+MATHS = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 ACTIVATIONS = "relu", "relu_", "gelu", "gelu_", "silu", "silu_"
 FOLDER = os.path.dirname(__file__)
 STDLIB = sysconfig.get_path("stdlib")
@@ -50,22 +52,43 @@ ALL_KEYS = _C._dispatch_keyset_full()
 BELOW_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 
 
-def describe(op: str, a: Tensor, b: Tensor, bias: Any = None, offs: Any = None) -> Product:
+def describe(
+    op: str, result: Tensor, a: Tensor, b: Tensor, bias: Any = None, **others: Any
+) -> Product:
     operands = {"a": a, "b": b, "bias": bias}
     trained = [name for name, x in operands.items() if x is not None and x.requires_grad]
     if op == "linear":
         sizes = linear_sizes(a, b)
     elif op == "grouped_mm":
-        sizes = grouped_sizes(a, b, offs)
+        sizes = grouped_sizes(a, b, others.get("offs"))
     else:
         sizes = matrix_sizes(a, b)
+    dtype, kind_of_math = a.dtype, None
+    if op == "scaled_mm":  # Its dtype is its result's. Whoever gets int32 goes on to scale it.
+        dtype = torch.bfloat16 if result.dtype == torch.int32 else result.dtype
+        kind_of_math = math_of(a, b, others.get("scale_a"), others.get("scale_b"))
     return {
         "op": op,
         **sizes,
-        "dtype": str(a.dtype).removeprefix("torch."),
+        "dtype": str(dtype).removeprefix("torch."),
+        "math": kind_of_math,
         "bias": "none" if bias is None else "column" if op == "linear" else bias_form(bias),
         "grads": " ".join(trained) if torch.is_grad_enabled() else "",
     }
+
+
+def math_of(a: Tensor, b: Tensor, scale_a: Any, scale_b: Any) -> str | None:
+    """The --math of the scaled_mm that takes these, if one does."""
+    scales_fit = is_plain_scale(scale_a, a.shape[0]) and is_plain_scale(scale_b, b.shape[1])
+    return MATHS.get(a.dtype) if scales_fit and a.dtype == b.dtype else None
+
+
+def is_plain_scale(scale: Tensor | list[Tensor] | None, count: int) -> bool:
+    """One value or `count` of them, and not one for each block. F.scaled_mm passes a list."""
+    if scale is None:
+        return True
+    levels = scale if isinstance(scale, list) else [scale]
+    return all(x.dtype == torch.float32 and x.numel() in (1, count) for x in levels)
 
 
 def line_of_caller(frame: Any) -> str:
@@ -165,7 +188,8 @@ class Recorder(threading.local):
                     if self.nodes is not None and op != "linear" and result.grad_fn:
                         self.nodes.append(result.grad_fn)
                     if outermost:
-                        self.record(describe(op, **operands), result, sys._getframe().f_back)
+                        product = describe(op, result, **operands)
+                        self.record(product, result, sys._getframe().f_back)
                 return result
             except BaseException as error:
                 hide_own_frames(error)
@@ -209,7 +233,7 @@ class Recorder(threading.local):
             self.send("compiled", None, None)
             return False
         with _C.DisableTorchFunction():
-            return all(x is None or is_dense(x) for x in operands.values())
+            return all(is_dense(x) for x in operands.values() if isinstance(x, Tensor))
 
     def record(self, product: Product, result: Tensor, caller: Any) -> None:
         product["line"] = line_of_caller(caller)
