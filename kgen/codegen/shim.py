@@ -59,6 +59,7 @@ _SCALE_CHOICES = {
     "int4": ["128", "64", "32", "row"],
     "nf4": ["64", "nested"],
 }
+_EXAMPLE_WIDTH = 80  # What its indent leaves of a line.
 
 
 def family(spec: Spec) -> Family:
@@ -117,9 +118,10 @@ def module_facts(spec: Spec) -> dict[str, object]:
     return {name: value for name, value in facts.items() if value}
 
 
-def example_flags(spec: Spec) -> str:
+def example_flags(spec: Spec) -> list[str]:
+    """In lines that fit the shim's docstring."""
     sizes = {"B": "8", "M": "1-8192", "N": "4096", "K": "4096"}
-    words = ["--gpu h100 --shape", ",".join(sizes[axis] for axis in _axes(spec))]
+    words = ["--gpu h100 --shape " + ",".join(sizes[axis] for axis in _axes(spec))]
     if spec.op.family == "experts":
         words.append("--top 2")
     if spec.op.name == "qkv":
@@ -128,7 +130,8 @@ def example_flags(spec: Spec) -> str:
         words.append("--rank 16")
     if spec.backward:
         words.append("--backward")
-    return " ".join(words)
+    line = " ".join(words)
+    return [line] if len(line) <= _EXAMPLE_WIDTH else [words[0], " ".join(words[1:])]
 
 
 def _axes(spec: Spec) -> str:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kgen.cases.jobs import eager_baseline
 from kgen.measure import accuracy
 from kgen.measure.accuracy import WrongResult, check
 from kgen.measure.contenders import RESULT, contender, step
@@ -132,11 +133,20 @@ def test_the_baseline_runs_only_the_ops_that_a_user_would_write(job_of, command,
 
 
 @pytest.mark.slow
-def test_the_reference_compiles_as_one_graph(job_of, monkeypatch):
+@pytest.mark.parametrize(
+    ("command", "shape"),
+    [
+        (CAPPED, "3,4,5"),
+        ("scaled_mm --math int8 --activation relu", "3,4,5"),
+        ("scaled_mm --math int8 --activation relu", "32,16,16"),
+        ("scaled_mm --math fp8", "32,16,16"),
+    ],
+)
+def test_the_reference_compiles_as_one_graph(job_of, monkeypatch, command, shape):
     monkeypatch.setattr(torch, "compile", partial(eagerly, torch.compile))
-    job = job_of(CAPPED, "3,4,5", backward=True)
-    inputs = make_inputs(job), make_grad(job)
-    found, expected = (step(contender(job, name), *inputs) for name in ("compile", "torch"))
+    job = job_of(command, shape, backward=True)
+    inputs, names = (make_inputs(job), make_grad(job)), ("compile", eager_baseline(job))
+    found, expected = (step(contender(job, name), *inputs) for name in names)
     torch.testing.assert_close(found, expected)
 
 

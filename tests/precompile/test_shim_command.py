@@ -114,7 +114,7 @@ def test_a_gpu_must_be_named_where_there_is_none(apart):
 
 def assert_the_example_plans(apart, cache, module):
     docstring = ast.get_docstring(ast.parse(Path(f"{module}_precompile.py").read_text()))
-    file, flags = re.search(r"python (\S+) \\\n(.*)", docstring).groups()
+    file, flags = re.search(r"python (\S+) (.*)", docstring.replace("\\\n", "")).groups()
     assert file == f"{module.name}_precompile.py"
 
     axes = re.search(r"([BMNK,]+):\s+each", apart(command, module, "--help").out)[1]

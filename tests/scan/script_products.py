@@ -104,9 +104,10 @@ with torch.device("meta"):
     one, by_row, by_column = torch.ones(()), torch.ones(52, 1), torch.ones(1, 128)
     torch._scaled_mm(a, b.T, one, one, randn(128).half(), out_dtype=torch.float16)
     F.scaled_mm(a, b.T, by_row, F.ScalingType.RowWise, by_column, F.ScalingType.RowWise)
+    a = a[:2]  # The rest are not served, and must not weigh on the shares.
     torch._scaled_mm(a, b.T, one, one)
     torch._scaled_mm(a.to(torch.float8_e5m2), b.T, one, one, out_dtype=torch.float32)
-    torch._scaled_mm(a, b.T, torch.ones(2, 52).T, torch.ones(2, 128), out_dtype=torch.float32)
+    torch._scaled_mm(a, b.T, torch.ones(2, 2).T, torch.ones(2, 128), out_dtype=torch.float32)
 
 randn(2, 2).double() @ randn(2, 2).double()
 layer(randn(0, 8))

@@ -16,7 +16,7 @@ from kgen.runtime.precompile.requests import _Sample
 _SCALES_OF_A = "row", "tensor"
 _SCALES_OF_B = "column", "tensor"
 # Each reaches a kernel with strides of its own, which Triton specialises on.
-_SHAPES_OF_ONE_VALUE: list[tuple[int, ...]] = [(), (1,), (1, 1)]
+_SHAPES_OF_ONE_VALUE = (), (1,), (1, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,11 @@ class _ScaledFamily(_PlainFamily):
 
     def calls(self, sample: _Sample) -> Iterable[_SampleCall]:
         m, n = sample.sizes["M"], sample.sizes["N"]
-        shapes = {"row": [(m, 1)], "column": [(1, n)], "tensor": _SHAPES_OF_ONE_VALUE}
+        shapes: dict[str, Sequence[tuple[int, ...]]] = {
+            "row": [(m, 1)],
+            "column": [(1, n)],
+            "tensor": _SHAPES_OF_ONE_VALUE,
+        }
         of_a = [shape for kind in self.scales_of_a for shape in shapes[kind]]
         of_b = [shape for kind in self.scales_of_b for shape in shapes[kind]]
         dtype = getattr(torch, self.operand_dtype)
