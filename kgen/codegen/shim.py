@@ -30,6 +30,7 @@ OWN_FAMILIES = {
     "grouped_mm": Family("grouped_mm", "_GroupedFamily"),
     "experts": Family("experts", "_ExpertsFamily"),
     "quantised": Family("quantised", "_QuantisedFamily"),
+    "scaled_mm": Family("scaled_mm", "_ScaledFamily"),
 }
 ALL_FAMILIES = PLAIN, *dict.fromkeys(OWN_FAMILIES.values()), BLOCK, QUANTISED_BLOCK, ADAPTER
 
@@ -58,6 +59,7 @@ _SCALE_CHOICES = {
     "int4": ["128", "64", "32", "row"],
     "nf4": ["64", "nested"],
 }
+_EXAMPLE_WIDTH = 80  # What its indent leaves of a line.
 
 
 def family(spec: Spec) -> Family:
@@ -72,6 +74,8 @@ def family_facts(spec: Spec) -> dict[str, object]:
         return block_shim.family_facts(spec) | _weight_facts(spec)
     if spec.weights:
         return _weight_facts(spec)
+    if spec.math and spec.op.takes_8_bits:
+        return {"operand_dtype": spec.math.dtype}
     if spec.op.is_head:
         return {
             "is_a_loss": spec.op.family == "loss",
@@ -106,15 +110,18 @@ def module_facts(spec: Spec) -> dict[str, object]:
         "scalars": [item.name for item in inputs if item.form == "scalar"],
         "op": _other_name(spec),
         "flags": _flags(spec),
+        "takes_8_bits": spec.op.takes_8_bits,
+        "multiplies_fp8": spec.multiplies_fp8,
     }
     if spec.op.is_head or spec.op.is_block:  # Neither gets a transposed gradient.
         facts["grads"] = ["dense", "sum"]
     return {name: value for name, value in facts.items() if value}
 
 
-def example_flags(spec: Spec) -> str:
+def example_flags(spec: Spec) -> list[str]:
+    """In lines that fit the shim's docstring."""
     sizes = {"B": "8", "M": "1-8192", "N": "4096", "K": "4096"}
-    words = ["--gpu h100 --shape", ",".join(sizes[axis] for axis in _axes(spec))]
+    words = ["--gpu h100 --shape " + ",".join(sizes[axis] for axis in _axes(spec))]
     if spec.op.family == "experts":
         words.append("--top 2")
     if spec.op.name == "qkv":
@@ -123,7 +130,8 @@ def example_flags(spec: Spec) -> str:
         words.append("--rank 16")
     if spec.backward:
         words.append("--backward")
-    return " ".join(words)
+    line = " ".join(words)
+    return [line] if len(line) <= _EXAMPLE_WIDTH else [words[0], " ".join(words[1:])]
 
 
 def _axes(spec: Spec) -> str:
