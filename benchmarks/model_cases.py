@@ -8,6 +8,8 @@ from kgen.cases.case import Case
 
 FOLDER = Path(__file__).parent
 PADDED_LENGTHS = [1024, 700, 560, 450, 400, 330, 270, 210]  # 48% of 8 x 1024.
+MATHS = ("int8", "fp8")
+TORCHAO_RECIPES = {"torchao_tensorwise": "tensorwise", "torchao_rowwise": "rowwise"}
 
 
 @dataclass(frozen=True)
@@ -17,8 +19,9 @@ class ModelJob:
     target: str  # A config in models/.
     case: Case
     # Of fp32, nf4, lora, checkpointed, generate, compiled, padded, masked (with no pad) and liger.
+    # Also one of MATHS, or one of TORCHAO_RECIPES, which then takes kgen's place.
     choices: tuple[str, ...]
-    # Of unchanged, compile, liger, and two that are swapped: unmasked and wide.
+    # Of unchanged, compile, liger, and three that are swapped: unmasked, wide and bf16.
     baselines: tuple[str, ...]
     tf32 = False
 
@@ -33,6 +36,14 @@ class ModelJob:
     @property
     def backward(self) -> bool:
         return self.case.n > 1 and "generate" not in self.choices
+
+    @property
+    def math(self) -> str | None:
+        return next((choice for choice in self.choices if choice in MATHS), None)
+
+    @property
+    def torchao_recipe(self) -> str | None:
+        return next((TORCHAO_RECIPES[x] for x in self.choices if x in TORCHAO_RECIPES), None)
 
     @property
     def label(self) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import click
-from model_cases import ModelJob, model_jobs
+from model_cases import TORCHAO_RECIPES, ModelJob, model_jobs
 from pointer import PointerTarget
 from real_layers import real_cases
 from unlisted import unlisted_cases
@@ -37,6 +37,7 @@ MODELS = ("model", "model_memory")
 NEEDS = {"liger": "liger_kernel"} | dict.fromkeys((*EXPERTS, *MODELS), "transformers")
 NEEDS |= dict.fromkeys((*DROPOUTS, "lora"), "peft")
 NEEDS |= dict.fromkeys(("bitsandbytes", "nf4"), "bitsandbytes")
+NEEDS |= dict.fromkeys(TORCHAO_RECIPES, "torchao")
 LONG_US = 100
 VERDICT_HEADS = ("suite", "baseline", "geomean", "floor", "goal", "worst", "case floor", "verdict")
 
@@ -178,6 +179,10 @@ def by_method(job: Job) -> Iterator[Timing]:
         from nf4 import against_bitsandbytes
 
         return against_bitsandbytes(job)
+    if method == "scaled_mm":
+        from scaled_mm import against_torchs_8_bits
+
+        return against_torchs_8_bits(job)
     if method in DROPOUTS:
         from lora import against_peft
 
@@ -271,8 +276,12 @@ def run(
     with tempfile.TemporaryDirectory(prefix="kgen-bench-") as folder:
         jobs = make_jobs(names, seed, Modules(ready or Path(folder), bool(ready)), torch_us)
         report = Report([*jobs, *models], json_path)
-        if jobs:
-            measure(jobs, report, by_method)
+        # The workers that compile ahead use bench's inputs, and this method draws its own.
+        in_8_bits = [job for job in jobs if SUITES[job.suite].method == "scaled_mm"]
+        if others := [job for job in jobs if job not in in_8_bits]:
+            measure(others, report, by_method)
+        for job in in_8_bits:
+            report.add(attempt(job, by_method))
     for job in models:
         report.add(attempt(job, by_method))
     report.finish(plot_path)

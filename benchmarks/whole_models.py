@@ -5,6 +5,7 @@ import gc
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from runpy import run_path
@@ -28,7 +29,10 @@ ROUNDS, TOKEN_ROUNDS = 8, 40
 GENERATION = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
 GENERATION |= {"output_logits": True, "return_dict_in_generate": True}
 # Each side rounds to bf16 in its own places, through every layer. The tests hold the accuracy.
-LOSS_TOLERANCE, VECTOR_TOLERANCE = 0.002, 0.1
+TOLERANCES = 0.002, 0.1  # Of the loss, and of the gradients or logits.
+# Rounding to 8 bits adds up through the blocks. A gradient that is lost or doubled is off by 1.
+TOLERANCES_IN_8_BITS = 0.01, 0.8
+CALLS_OF_A_BLOCK = 3  # qkv, its projection and the MLP.
 
 _folder = tempfile.TemporaryDirectory(prefix="kgen-adopted-")
 
@@ -42,12 +46,14 @@ class Side:
         self.patches: Callable[[], AbstractContextManager] = nullcontext
         if name == "liger" or (name == "kgen" and "liger" in job.choices):
             self.patches = _apply_liger(self.model, with_loss=name == "liger")
-        flags = ("--weights", "nf4") if "nf4" in job.choices and name != "wide" else ()
-        is_swapped = name in ("kgen", "unmasked", "wide")
-        self.report = adopt(job.config, *flags)(self.model) if is_swapped else None
+        if name == "torchao":
+            self.patches = _apply_torchao(self.model, str(job.torchao_recipe))
+        is_swapped = name in ("kgen", "unmasked", "wide", "bf16")
+        self.report = adopt(job.config, *_flags(job, name))(self.model) if is_swapped else None
         if name == "kgen" and "compiled" in job.choices:
             _compile_blocks(self.model)
-        self.loss = _compiled(self.model) if name == "compile" else partial(_loss, self.model)
+        is_compiled = name in ("compile", "torchao")
+        self.loss = _compiled(self.model) if is_compiled else partial(_loss, self.model)
         generator = torch.Generator().manual_seed(0)
         shape, vocabulary = (job.case.m, job.case.n), model.config.vocab_size
         self.tokens = torch.randint(vocabulary, shape, generator=generator).to(DEVICE)
@@ -87,10 +93,12 @@ def against_model(job: ModelJob, *, memory: bool = False) -> Iterator[Timing]:
     torch.compiler.reset()  # Or the models' shapes would add up to its limit of recompiles.
     gc.collect()
     model = build(job)
-    ours = Side(job, model, "kgen")
+    ours = Side(job, model, "torchao" if job.torchao_recipe else "kgen")
     for name in job.baselines:
         theirs = Side(job, build(job, keep_wide=True) if name == "wide" else model, name)
         check(theirs, ours)
+        if job.math:
+            require_8_bits(ours.report, job.math, model, steps=1)
         if memory:
             yield Timing(name, theirs.peak_mb(), ours.peak_mb(), whole_call=False, unit="MB")
         else:
@@ -99,12 +107,23 @@ def against_model(job: ModelJob, *, memory: bool = False) -> Iterator[Timing]:
 
 
 def check(theirs: Side, ours: Side) -> None:
+    loss_tolerance, vector_tolerance = TOLERANCES
+    if ours.job.math or ours.job.torchao_recipe:
+        loss_tolerance, vector_tolerance = TOLERANCES_IN_8_BITS
     (their_loss, wanted), (our_loss, found) = theirs.results(), ours.results()
-    if ours.job.backward and not abs(our_loss / their_loss - 1) <= LOSS_TOLERANCE:
+    if ours.job.backward and not abs(our_loss / their_loss - 1) <= loss_tolerance:
         raise AssertionError(f"the loss is {our_loss:.4f}, and theirs {their_loss:.4f}")
     error = _norm([x - y for x, y in zip(found, wanted, strict=True)]) / _norm(wanted)
-    if not error <= VECTOR_TOLERANCE:
+    if not error <= vector_tolerance:
         raise AssertionError(f"the gradients or logits are off by {error:.3f} of their norm")
+
+
+def require_8_bits(report: Any, math: str, model: Any, steps: int) -> None:
+    """A call that steps aside runs in bf16, and so would pass every check of its result."""
+    wanted = CALLS_OF_A_BLOCK * model.config.num_hidden_layers * steps
+    found = report.fused[f"math_{math}"]
+    if found < wanted:
+        raise AssertionError(f"only {found} of {wanted} calls multiplied in {math}\n{report}")
 
 
 @cache
@@ -129,14 +148,28 @@ def build(job: ModelJob, *, keep_wide: bool = False) -> nn.Module:
         if "checkpointed" in job.choices:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if "lora" in job.choices:
-            import peft
-
-            adapters = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
-            model = peft.get_peft_model(model, adapters)
+            model = with_adapters(model)
     for name, x in model.named_parameters():
         if "lora_B" in name:  # As zeros, it would leave lora_A no gradient to check.
             nn.init.normal_(x, std=0.01)
     return model.train(job.backward)
+
+
+def with_adapters(model: nn.Module) -> nn.Module:
+    import peft
+
+    adapters = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+    return peft.get_peft_model(model, adapters)
+
+
+def _flags(job: ModelJob, side: str) -> list[str]:
+    """Those of `kgen adopt`."""
+    flags = []
+    if "nf4" in job.choices and side != "wide":
+        flags += ["--weights", "nf4"]
+    if job.math and side != "bf16":
+        flags += ["--math", job.math]
+    return flags
 
 
 def _mask(job: ModelJob) -> Tensor | None:
@@ -190,6 +223,21 @@ def _apply_liger(model: Any, with_loss: bool) -> Callable[[], AbstractContextMan
     patches = {name: x for name, x in names.items() if x is not before[name]}
     names.update(before)
     return partial(mock.patch.multiple, modeling_llama, **patches)
+
+
+def _apply_torchao(model: Any, recipe: str) -> Callable[[], AbstractContextManager]:
+    """The head stays wide. Returns the settings of Inductor for this model's calls."""
+    from torch._inductor import config as inductor
+    from torchao import float8
+
+    blocks = model.model.layers
+    config = float8.Float8LinearConfig.from_recipe_name(recipe)
+    float8.convert_to_float8_training(blocks, config=replace(config, emulate=DEVICE == "cpu"))
+    if any(type(layer) is nn.Linear for layer in blocks.modules()):
+        raise AssertionError("torchao left a layer of a block wide")
+    if recipe == "rowwise":  # Without this, it can give NaN after a compiled RMSNorm.
+        return partial(inductor.patch, emulate_precision_casts=True)
+    return nullcontext
 
 
 def _norm(tensors: list[Tensor]) -> float:

@@ -80,3 +80,44 @@ def test_a_wrong_gradient_is_not_timed(bench, monkeypatch):
     monkeypatch.setattr(whole_models, "adopt", lambda config: doubling_swap)
     result = bench("model_step")
     assert result.exit_code == 1 and "gradients or logits are off by" in result.output
+
+
+@pytest.fixture
+def bench_in_8_bits(bench, tmp_path):
+    def run(suite, choices):
+        rows = f"suite,model,batch,length,with\n{suite},tiny,2,8,{choices}"
+        (tmp_path / "model-cases.csv").write_text(rows)
+        return bench(suite)
+
+    return run
+
+
+def test_8_bits_are_timed_against_the_swap_in_bf16(bench_in_8_bits, monkeypatch):
+    def time_eagerly(theirs, ours, rounds):
+        wide, narrow = (step.__self__.report.fused for step in (theirs, ours))
+        assert narrow - wide == {"math_int8": 6}
+        return 12, 10
+
+    monkeypatch.setattr(whole_models, "time_eagerly", time_eagerly)
+    result = bench_in_8_bits("model_math_lora_int8", "lora int8")
+    assert result.exit_code == 0 and "floor met" in result.output, result.output
+
+
+def test_a_step_that_stayed_wide_is_not_timed(bench_in_8_bits, monkeypatch):
+    adopt = whole_models.adopt
+    monkeypatch.setattr(whole_models, "adopt", lambda *x: partial(adopt(*x), min_rows=17))
+    result = bench_in_8_bits("model_math_int8", "int8")
+    assert result.exit_code == 1 and "only 0 of 6 calls multiplied in int8" in result.output
+
+
+def test_torchao_is_compiled_and_leaves_the_head_wide(bench_in_8_bits, graphs):
+    pytest.importorskip("torchao")
+    result = bench_in_8_bits("model_torchao", "torchao_rowwise")
+    assert result.exit_code == 0, result.output
+    assert ["float8" in x.code for x in graphs] == [True, False]
+
+
+def test_a_missing_torchao_is_skipped_with_the_reason(bench_in_8_bits, monkeypatch):
+    monkeypatch.setitem(suites.NEEDS, "torchao_rowwise", "absent")
+    result = bench_in_8_bits("model_torchao", "torchao_rowwise")
+    assert "Skipped model_torchao, tiny 2x8 torchao_rowwise: absent is not" in result.output

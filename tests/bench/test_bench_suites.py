@@ -215,3 +215,41 @@ def test_a_bias_is_timed_against_kgens_own_mm_and_then_against_torch(fake_gpu, t
     job = suites.make_jobs(["real_addmm_column"], 0, suites.Modules(tmp_path))[0]
     timings = suites.by_method(replace(job, case=replace(job.case, m=8, n=16, k=16)))
     assert [timing.baseline for timing in timings] == ["mm", "torch"]
+
+
+@pytest.fixture
+def scaled_mm_suite(fake_gpu, tmp_path, monkeypatch):
+    def run(suite, *options):
+        cases = tmp_path / "cases.csv"
+        cases.write_text(f"suite,op,dtype,m,n,k,layout\n{suite},scaled_mm,bf16,32,48,64,NT\n")
+        monkeypatch.setattr(suites, "CASE_FILES", [cases])
+        return CliRunner().invoke(suites.main, ["--suite", suite, *options])
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("math", "their_dtype", "verdict"),
+    [("int8", torch.int32, "UNDER THE FLOOR"), ("fp8", torch.bfloat16, "goal met")],
+)
+def test_scaled_mm_is_timed_against_torchs_product_in_the_same_bits(
+    scaled_mm_suite, monkeypatch, math, their_dtype, verdict
+):
+    def time_pair(theirs, ours):
+        assert (theirs[0]().dtype, ours[0]().dtype) == (their_dtype, torch.bfloat16)
+        return 15, 10
+
+    if math == "fp8" and not torch.cuda.device_count() and torch.__version__ < "2.13":
+        pytest.skip("this torch's _scaled_mm takes no scales by row on the CPU")
+    monkeypatch.setattr("scaled_mm.time_pair", time_pair)
+    result = scaled_mm_suite(f"scaled_mm_{math}_8192")
+    assert verdict in result.output, result.output
+
+
+def test_a_scaled_mm_that_drops_a_scale_is_not_timed(scaled_mm_suite, tmp_path):
+    spec = parse_command("scaled_mm --math int8")
+    body = "def scaled_mm(a, b, scale_a, scale_b):\n    return a.float() @ b.float() * scale_a\n"
+    (tmp_path / f"{spec.name}.py").write_text(stamp(spec, body))
+    result = scaled_mm_suite("scaled_mm_int8_8192", "--modules", tmp_path)
+    assert result.exit_code == 1 and "a row of the result is off by" in result.output
