@@ -179,10 +179,6 @@ def by_method(job: Job) -> Iterator[Timing]:
         from nf4 import against_bitsandbytes
 
         return against_bitsandbytes(job)
-    if method == "scaled_mm":
-        from scaled_mm import against_torchs_8_bits
-
-        return against_torchs_8_bits(job)
     if method in DROPOUTS:
         from lora import against_peft
 
@@ -276,12 +272,8 @@ def run(
     with tempfile.TemporaryDirectory(prefix="kgen-bench-") as folder:
         jobs = make_jobs(names, seed, Modules(ready or Path(folder), bool(ready)), torch_us)
         report = Report([*jobs, *models], json_path)
-        # The workers that compile ahead use bench's inputs, and this method draws its own.
-        in_8_bits = [job for job in jobs if SUITES[job.suite].method == "scaled_mm"]
-        if others := [job for job in jobs if job not in in_8_bits]:
-            measure(others, report, by_method)
-        for job in in_8_bits:
-            report.add(attempt(job, by_method))
+        if jobs:
+            measure(jobs, report, by_method)
     for job in models:
         report.add(attempt(job, by_method))
     report.finish(plot_path)

@@ -136,9 +136,9 @@ def multiplies_in_8_bits(kernel, arch, math):
     return re.search(EIGHT_BITS[math], assembly(kernel, arch)) is not None
 
 
-def with_each_card(names, lacking=()):
+def with_each_card(names):
     """The A100 has no fp8."""
-    pairs = [(name, arch) for name in names for arch in TARGETS if arch not in lacking]
+    pairs = [(name, arch) for name in names for arch in TARGETS]
     return [(name, arch) for name, arch in pairs if not ("fp8" in name and arch == "sm_80")]
 
 
@@ -153,12 +153,7 @@ def test_scaled_mm_fits_multiplies_in_8_bits_and_does_not_spill(apart, cache, ma
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name, arch",
-    [
-        *with_each_card(["linear_math_int8_bf16"]),
-        # Triton cannot compile the gate's kernel for gfx942.
-        *with_each_card(["mlp_math_fp8_bf16"], lacking=["gfx942"]),
-    ],
+    "name, arch", with_each_card(["linear_math_int8_bf16", "mlp_math_fp8_bf16"])
 )
 def test_a_layers_step_in_8_bits_fits_and_its_products_do_not_spill(apart, cache, name, arch):
     training = {"gpu": TARGETS[arch][0], "backward": True, "grad": "dense"}

@@ -152,7 +152,8 @@ def _column_peaks_kernel(
 @triton.jit(do_not_specialize=["parts"])
 def _layer_sizes_kernel(peaks, sizes, parts, ROWS: tl.constexpr, PARTS: tl.constexpr):
     """A layer's size is the mean of its columns' peaks."""
-    layer, (base, height, _, row_stride, _) = tl.program_id(0), peaks
+    layer = tl.program_id(0)
+    base, height, _, row_stride, _ = peaks
     own = base + layer * parts, height, parts, row_stride, 1
     total = tl.zeros((ROWS,), tl.float32)
     for m in range(0, height, ROWS):

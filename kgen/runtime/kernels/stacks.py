@@ -50,6 +50,11 @@ def _load_pair(one, other, n, k, ROWS, COLS):
     """
     if isinstance(one, tl.tensor_descriptor):
         return one.load([0, n // 2, k]).reshape(ROWS, COLS)
+    elif tl.target_info.is_hip():  # Its compiler cannot choose a pointer for each row.
+        layout = one[1], one[2], one[3], 1
+        first = _load((one[0],) + layout, n // 2, k, ROWS // 2, COLS)
+        second = _load((other[0],) + layout, n // 2, k, ROWS // 2, COLS)
+        return tl.join(first, second).permute(2, 0, 1).reshape(ROWS, COLS)
     else:
         i = tl.arange(0, ROWS)[:, None]
         rows = n // 2 + i % (ROWS // 2)

@@ -1,12 +1,13 @@
 """mlp gives torch's values and gradients."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from blocks import ACTIVATIONS, BF16, assert_right, mlp_arguments, mlp_by_torch, vectors
 from paths import pinned_stacks, stack_tiles
-from support import load, load_function, randn, slow
+from support import ON_GPU, load, load_function, randn, slow
 
 MLP, LORA = "mlp", "mlp --lora"
 
@@ -19,6 +20,14 @@ def as_in_llama(**options):
     given = mlp_arguments(**options)
     x = given["input"]
     return given | vectors(x.shape[-1], x.dtype, "norm_weight") | {"residual": x}
+
+
+@pytest.mark.skipif(ON_GPU, reason="only the interpreter can take another card's branch")
+def test_a_pair_as_amd_loads_it(monkeypatch):
+    asked = mock.Mock(return_value=True)
+    monkeypatch.setattr("triton.language.target_info.is_hip", asked)
+    check(LORA, mlp_arguments(ranks=(8, 4, 0)))
+    assert asked.called
 
 
 def test_alone():
