@@ -1,5 +1,7 @@
 """Operands in 8 bits, and the checks of a result that is meant to be approximate."""
 
+from functools import partial
+
 import pytest
 import torch
 from blocks import step
@@ -8,7 +10,10 @@ from support import DEVICE, assert_within_bound
 
 MATHS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 EACH_MATH = pytest.mark.parametrize("math", MATHS)
-EACH_TILE = pytest.mark.parametrize("tile", BYTE_TILES, ids=lambda x: "-".join(map(str, x)))
+_EACH_OF = partial(pytest.mark.parametrize, "tile", ids=lambda x: "-".join(map(str, x)))
+# Between them these hold every tile. A K that is summed in parts is offered the second kind.
+EACH_TILE = _EACH_OF([tile for tile in BYTE_TILES if tile.warps == 4 or not tile.tma])
+EACH_TILE_FOR_A_LONG_K = _EACH_OF([tile for tile in BYTE_TILES if not tile.is_crowded])
 # Rounding normal values costs one product 1.2% in int8, and 3.7% in fp8.
 MOST_ERROR = {"int8": 0.02, "fp8": 0.05}
 

@@ -75,6 +75,16 @@ def test_the_projection(rank):
     assert_as_good_as_its_reference(module, "qkv_lora_projection", projection_by_torch, given)
 
 
+@pytest.mark.slow
+def test_a_k_that_is_summed_in_parts():
+    k = 2**15 + 200
+    given = {"input": randn(3, k)} | layer_arguments("", 24, k, BF16, bias=True, rank=8)
+    module, frozen = load("qkv --math fp8 --lora"), given.keys()
+    assert_as_good_as_its_reference(
+        module, "qkv_lora_projection", projection_by_torch, given, frozen
+    )
+
+
 @EACH_TILE
 @pytest.mark.parametrize("math", ["int8", *slow("fp8")])
 def test_each_tile(math, tile):

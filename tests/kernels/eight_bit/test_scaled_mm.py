@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from eight_bits import EACH_MATH, EACH_TILE, MATHS, bytes_of, scales_of
+from eight_bits import EACH_MATH, EACH_TILE, EACH_TILE_FOR_A_LONG_K, MATHS, bytes_of, scales_of
 from paths import COPY, launches, pinned_bytes, pretending
 from support import DEVICE, assert_within_bound, load, randn, slow
 from torch.utils.flop_counter import FlopCounterMode
@@ -30,6 +30,15 @@ def test_each_tile(math, tile):
     """Several waves of tiles, cut at every edge, with a K of several steps."""
     with pinned_bytes(load(f"scaled_mm --math {math}"), tile):
         check(math, *operands(math, 300, 392, 528), randn(392))
+
+
+@pytest.mark.slow
+@EACH_MATH
+@EACH_TILE_FOR_A_LONG_K
+def test_each_tile_on_a_k_that_is_summed_in_parts(math, tile):
+    k = 272 + (2**16 if math == "int8" else 2**15)
+    with pinned_bytes(load(f"scaled_mm --math {math}"), tile):
+        check(math, *operands(math, tile.m - 3, tile.n + 8, k))
 
 
 @EACH_MATH
