@@ -23,6 +23,9 @@ COMMANDS = [
     *(f"{op} --dtype any --cpu torch" for op in ("addmm", "swiglu", "mul_relu")),
     *(f"{op} --dtype any --cpu torch" for op in ("grouped_mm", "experts")),
     *(f"{op} --lora --dtype any --cpu torch" for op in ("mlp", "qkv", "experts")),
+    f"scaled_mm --math int8 {EPILOGUE} --dtype fp32",
+    f"linear --weights int8 --math int8 --lora {EPILOGUE}",
+    "mlp --math fp8 --dtype any --cpu torch",
     "linear --shared",
 ]
 # The released modules imported these, so no release has taken one as a --name.

@@ -75,8 +75,8 @@ def _times_scales(sums, m, n, a_scale, b_scale, up_start=None):
     COLS: tl.constexpr = sums.shape[1]
     of_rows = _read(a_scale, m, n, sums.shape[0], COLS, "row")
     of_columns = _load_beside_weight(b_scale, n, 0, COLS, 1, up_start).reshape(COLS)
-    # The sums times just one scale could overflow.
-    return sums.to(tl.float32) * (of_rows * of_columns.to(tl.float32)[None, :])
+    # The weight's scale comes first, so that a huge input does not overflow on the way.
+    return sums.to(tl.float32) * of_columns.to(tl.float32)[None, :] * of_rows
 
 
 @triton.jit
