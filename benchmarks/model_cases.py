@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kgen.cases.case import Case
+from kgen.spec.variant import MATHS
 
 FOLDER = Path(__file__).parent
 PADDED_LENGTHS = [1024, 700, 560, 450, 400, 330, 270, 210]  # 48% of 8 x 1024.
-MATHS = ("int8", "fp8")
 TORCHAO_RECIPES = {"torchao_tensorwise": "tensorwise", "torchao_rowwise": "rowwise"}
 
 

@@ -63,6 +63,16 @@ class Forward:
         return bool(self.spec.math) and not self.spec.op.takes_8_bits
 
     @property
+    def dtype_source(self) -> str | None:
+        """The operand that has the module's dtype. One in 8 bits has not."""
+        return None if self.spec.op.takes_8_bits else self.operands[0].name
+
+    @property
+    def dtype(self) -> str:
+        """An expression for that dtype."""
+        return f"{self.dtype_source}.dtype" if self.dtype_source else "_DTYPES[0]"
+
+    @property
     def reads(self) -> list[str]:
         """The tensors that its ending reads."""
         return self.ending.names("read")

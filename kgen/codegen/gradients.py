@@ -220,8 +220,7 @@ class Gradients:
     def facts(self) -> dict[str, str]:
         """Each with its value in `_save`."""
         forward = self.forward
-        first = forward.operands[0].name
-        found = {"dtype": "_DTYPES[0]" if forward.spec.op.takes_8_bits else f"{first}.dtype"}
+        found = {"dtype": forward.dtype}
         if forward.quantises:
             found["in_8_bits"] = "in_8_bits"
         if self.bias_vectors:
@@ -236,9 +235,7 @@ class Gradients:
     @property
     def inputs_to_save(self) -> list[str]:
         """What `_save` calls each of the op's arguments, with _ for those that it ignores."""
-        used = {*self.facts, *(each.name for each in self.saved)}
-        if not self.forward.spec.op.takes_8_bits:  # It gives the dtype.
-            used.add(self.forward.operands[0].name)
+        used = {self.forward.dtype_source, *self.facts, *(each.name for each in self.saved)}
         if self.bias_vectors:
             used.add("bias")
         return [name if name in used else "_" for name in self.forward.names]

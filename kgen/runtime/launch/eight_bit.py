@@ -30,6 +30,7 @@ from kgen.runtime.launch.arguments import (
 )
 from kgen.runtime.launch.plan import _Plan
 from kgen.runtime.launch.product import _aligned_copy, _Product
+from kgen.runtime.planner.cards import _predates_fp8
 from kgen.runtime.planner.chunks import _padded
 from kgen.runtime.planner.problems import _rounded, _StackProblem
 from kgen.runtime.planner.tiles import _BYTE_TILES, _Tile
@@ -70,7 +71,7 @@ def _byte_tiles(math: _Math, k: int, has_adapter: bool) -> tuple[_Tile, ...]:
 def _sum_in_8_bits(product: _Product, math: _Math) -> None:
     """Its tiles are single blocks. K is never split, which would round int8's sums."""
     arch, k = product.plan.gpu.arch, product.arguments["K"]
-    if math.name == "fp8" and arch.startswith("sm_") and int(arch[3:]) < 89:
+    if math.name == "fp8" and _predates_fp8(arch):
         raise RuntimeError(
             f"{product.plan.module.function}: this GPU, {arch}, has no fp8 products. "
             "Use --math int8, which runs on every card since the A100"
@@ -113,7 +114,7 @@ def _row_blocks(rows: int, width: int) -> tuple[int, dict, dict]:
 def _quantiser_arguments(
     math: _Math, stack: Sequence[_Operand], starts: Sequence[int], **others: Any
 ) -> dict:
-    """A launch takes its arguments for its own, so each needs new ones."""
+    """A launch renames its arguments in place, so each needs new ones."""
     others |= dict(itertools.zip_longest(("first", "second", "third"), stack))
     named: dict[str, Any] = {name: x and _ByPointer(*x) for name, x in others.items()}
     named |= itertools.zip_longest(("second_start", "third_start"), starts[1:])

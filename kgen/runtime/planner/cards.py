@@ -42,3 +42,8 @@ class _Gpu(NamedTuple):
         if self.arch.startswith("sm_1"):  # Blackwell has two kinds of tensor core.
             return _CARDS["sm_120" if self.arch.startswith("sm_12") else "sm_100"]
         return _CARDS.get(self.arch, _Card())
+
+
+def _predates_fp8(arch: str) -> bool:
+    """Whether it is an NVIDIA card that can neither convert fp8 nor multiply it."""
+    return arch.startswith("sm_") and int(arch.removeprefix("sm_")) < 89

@@ -15,10 +15,6 @@ class _TargetGpu:
     def is_nvidia(self) -> bool:
         return self.arch.startswith("sm_")
 
-    @property
-    def has_fp8(self) -> bool:
-        return not self.is_nvidia or int(self.arch.removeprefix("sm_")) >= 89
-
 
 _TARGET_GPUS = {
     "a100": _TargetGpu("sm_80", 108, 166912),

@@ -7,6 +7,7 @@ from typing import Any
 
 import triton
 
+from kgen.runtime.planner.cards import _predates_fp8
 from kgen.runtime.precompile.command import _command_parser
 from kgen.runtime.precompile.families.plain import _PlainFamily
 from kgen.runtime.precompile.flags import (
@@ -125,7 +126,7 @@ class _Shim:
         """Refuses a card that cannot run the module, before any other is compiled."""
         facts = self.family.facts
         for target in targets:
-            if facts.multiplies_fp8 and not target.has_fp8:
+            if facts.multiplies_fp8 and _predates_fp8(target.arch):
                 raise ValueError(
                     f"{facts.module}: {target.arch} has no fp8 products. Emit it with "
                     "--math int8, which runs on every card since the A100"

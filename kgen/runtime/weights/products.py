@@ -28,6 +28,7 @@ from kgen.runtime.launch.product import _Product, _tuned
 from kgen.runtime.launch.running import _run_plan
 from kgen.runtime.launch.steps import _Step
 from kgen.runtime.launch.tiling import _Kernels, _launch_product
+from kgen.runtime.planner.cards import _predates_fp8
 from kgen.runtime.planner.quantised import _cheapest_quantised, _quantised_cost
 from kgen.runtime.torch_ops.checks import (
     _FLOATS,
@@ -135,7 +136,8 @@ def _scale_arguments(
     )
     blocks = height, width, scale.shape[-1] == 1
     has_ptx = plan.gpu.arch.startswith("sm_")
-    card = has_ptx, has_ptx and int(plan.gpu.arch[3:]) >= 89, plan.gpu.arch == "sm_90"
+    has_fp8 = has_ptx and not _predates_fp8(plan.gpu.arch)
+    card = has_ptx, has_fp8, plan.gpu.arch == "sm_90"
     facts = *blocks, per_item, weights.gain, *card
     scale = scale.expand(triton.cdiv(n, height), triton.cdiv(k, width))
     is_nested = scale.dtype == torch.uint8
