@@ -62,8 +62,10 @@ _FP8_MATH = _Math("fp8", torch.float8_e4m3fn, 448.0, False, longest=2**15, span=
 def _byte_tiles(math: _Math, k: int, has_adapter: bool) -> tuple[_Tile, ...]:
     if k > math.longest:  # A second set of sums takes registers.
         return tuple(tile for tile in _BYTE_TILES if not tile.is_crowded)
-    # Triton waits for each step's wgmma in int8, which only a second program can hide.
     tiles = [tile for tile in _BYTE_TILES if tile.warps == 4 or not tile.tma]
+    # Triton waits for each step's wgmma in int8, which only a second program can hide.
+    if math.name == "fp8":
+        tiles += [tile for tile in _BYTE_TILES if tile.warps == 8 and tile.is_crowded]
     # Triton overlaps a persistent tile with the next only if it has no second loop.
     return tuple(tile for tile in tiles if not (has_adapter and tile.persistent))
 

@@ -9,7 +9,7 @@ from kgen.runtime.planner.tiles import _PACES, _Tile
 _MEMORY_BYTES_PER_NS = 3500  # Between an H100's and an H200's.
 _POINTER_PACE = 1.05  # A step's time by aligned pointers over that by TMA.
 # In a long launch the card is at its power limit, and a tile pays for what it loads.
-_LONG_NS, _POWER_OF_LOADS = 400_000, 0.12
+_LONG_NS, _POWER_OF_LOADS = 100_000, 0.12
 
 # The cost model of a Hopper card under load, fitted to timings of 500 shapes.
 _CYCLE_NS = 0.704  # An SM's tensor cores do 2048 multiply-adds in a cycle.
@@ -21,7 +21,7 @@ _STORE_NS_PER_BYTE = 0.0462
 _PERSISTENT_STORE = 0.625  # The part of a store that the next tile's loads do not hide,
 _SHARED_SM_STORE = 0.411  # and the part that another program on the SM does not.
 _IDLE_TURN = 0.472  # What a missing program still costs, where an SM has room for it.
-_DRIFT = 0.0607  # In a long launch, programs that share an SM drift apart in the cache.
+_DRIFT = 0.11  # In a long launch, programs that share an SM drift apart in the cache.
 _TAIL_NS = 307  # A second launch for the last wave, beyond its own fill.
 _EXTRA_NS = 1990  # A kernel that copies an operand, or that sums split-K's slices.
 _PARTIAL_BYTES_PER_NS = 3050  # Those slices are written and read again, in float32.
@@ -37,7 +37,8 @@ def _tile_ns(problem: _Problem, tile: _Tile, steps: int) -> float:
     reads = math.ceil(parts * rows / 64) * (wide + narrow + (128 if narrow else 64))
     loads, is_short = 0.0, tile.k * problem.itemsize < 128
     for size, lines in zip(tile[:2], problem.lines, strict=True):
-        is_cut = lines == "straddled" or (lines == "along k" and is_short)
+        is_ragged = size > 64 and size * problem.itemsize % 128 != 0
+        is_cut = {"along k": is_short, "across k": is_ragged, "straddled": True}[lines]
         loads += size * (_HALF_LINES if is_cut else 1)
     shared = 2 * (reads + loads) / _SHARED_BYTES_PER_CYCLE
     cycles = max(tile.m * tile.n / 2048, shared) * tile.k * problem.passes
@@ -62,7 +63,7 @@ def _busy_ns(problem: _Problem, tile: _Tile, programs: float, depth: float) -> f
     fills = _PERSISTENT_FILL_NS if tile.persistent else fills
     busy = fills + work * _tile_ns(problem, tile, steps)
     waste = _POWER_OF_LOADS * (64 / tile.m + 64 / tile.n) + _DRIFT * (tile.per_sm > 1)
-    return busy * (1 + waste * min(busy / _LONG_NS, 1))
+    return busy * (1 + waste * min(busy / _LONG_NS, 1) ** 2)
 
 
 def _cost(problem: _Problem, schedule: _Schedule) -> float:

@@ -87,10 +87,12 @@ _TF32_TILES = tuple(
 # For 8-bit operands, of which a step of K takes twice as many.
 _BYTE_TILES = (
     #       m    n    k  warps stages per_sm tma    persistent transposed
+    _Tile(128, 256, 128, 8,    4,     1,     True,  True,      False),
     _Tile(128, 128, 128, 4,    3,     2,     True,  True,      False),
     _Tile(128, 128, 128, 4,    3,     2,     True,  False,     False),
     _Tile(128, 128, 128, 8,    4,     1,     True,  False,     False),
     _Tile( 64, 128, 128, 4,    4,     2,     True,  False,     False),
+    _Tile( 64, 128, 256, 4,    4,     1,     True,  False,     False),
     _Tile( 64,  64, 256, 4,    6,     1,     True,  False,     False),
     _Tile(128, 128, 128, 8,    3,     1,     False, False,     False),
     _Tile( 64,  64, 128, 4,    3,     4,     False, False,     False),
