@@ -4,8 +4,8 @@
     python benchmarks/own_models.py --tiny      # a rehearsal, which also runs on the CPU
 
 A step is forward and backward in eager mode, by the wall clock. Each job is a process of its own.
-They all compile at once, and then take turns at the GPU. A ratio is the unchanged time over the
-job's, from turns that alternate.
+They compile side by side, and then take turns at the GPU. A ratio is the unchanged time over the
+job's, from turns that alternate. A small batch may wait for the host, so a large one follows.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import subprocess
 import sys
 import tempfile
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -36,8 +36,11 @@ from kgen.measure.timing import time_eagerly
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROGRAMS = Path(__file__).parents[1] / "tests/adopt/programs"
 JOBS = "gpt", "gpt-compile", "llama", "llama-compile", "vit", "bert", "dit"
+# A usual batch, and one that fills an H100. A job that compiles takes the same as the other.
+BATCHES = {"gpt": (12, 32), "llama": (12, 24), "vit": (64, 192), "bert": (32, 64), "dit": (64, 128)}
 FLOORS = {"gpt": 1.25, "llama": 1.25, "vit": 1.0, "bert": 1.0, "dit": 1.0}
 ROUNDS = 6
+STEPS_THAT_FIT = 3  # In 80 GB at once.
 # Each side rounds to bf16 in its own places, through every layer. The tests hold the accuracy.
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.005, 0.1
 
@@ -60,25 +63,28 @@ class Side(NamedTuple):
     model: nn.Module
     loss: Callable[[], Tensor]
 
-    def step(self) -> Tensor:
+    def step(self) -> None:
+        """It leaves no gradient, whose memory would move the other side's in each turn."""
+        self.loss().backward()
         self.model.zero_grad()
-        loss = self.loss()
-        loss.backward()
-        return loss.detach()
 
     def results(self) -> tuple[float, Tensor]:
         torch.manual_seed(0)  # For dropout.
-        loss = self.step().item()
+        loss = self.loss()
+        loss.backward()
         grads = [x.grad.flatten().float() for x in self.model.parameters() if x.grad is not None]
-        return loss, torch.cat(grads)
+        self.model.zero_grad()
+        return loss.item(), torch.cat(grads)
 
     def peak_gb(self) -> float:
         """Of what a step allocates."""
-        self.model.zero_grad()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         self.step()
         return (torch.cuda.max_memory_allocated() - before) / 1e9
+
+
+Pairs = tuple[list[Side], list[Side], Any]  # Theirs and ours for each batch, and swap's report.
 
 
 def kgen(folder: Path, words: str) -> None:
@@ -99,34 +105,37 @@ def apply(patch: Path, folder: Path) -> None:
         (folder / name).write_text(text)
 
 
-def program_side(folder: Path, words: str, prepare: Callable[[Callable], Callable]) -> Side:
+def program_sides(
+    folder: Path, words: str, batches: Sequence[int], prepare: Callable[[Callable], Callable]
+) -> list[Side]:
     sys.path.insert(0, str(folder))
     sys.modules.pop("gpt_model", None)  # The other side has a file of that name too.
     program = run_path(str(folder / "train.py"))
-    args = program["parse"](words.split())
-    model = program["build"](args)
-    return Side(model, partial(prepare(program["loss_of"]), model, *program["next_batch"](args)))
+    each_run = [program["parse"]([*words.split(), f"--batch={batch}"]) for batch in batches]
+    model, loss_of = program["build"](each_run[0]), prepare(program["loss_of"])
+    return [Side(model, partial(loss_of, model, *program["next_batch"](x))) for x in each_run]
 
 
-def program_sides(job: str, folder: Path, is_tiny: bool) -> tuple[Side, Side, Any]:
+def program_pairs(job: str, folder: Path, batches: Sequence[int], is_tiny: bool) -> Pairs:
     name, words = job.removesuffix("-compile"), TINY_PROGRAM if is_tiny else ""
-    theirs = program_side(PROGRAMS / name, words, lambda loss: loss)
+    theirs = program_sides(PROGRAMS / name, words, batches, lambda loss: loss)
     if job != name:
         pin_triton()
-        compiled = partial(torch.compile, backend="aot_eager" if is_tiny else "inductor")
-        return theirs, program_side(PROGRAMS / name, words, compiled), None
+        backend = "aot_eager" if is_tiny else "inductor"
+        compiled = partial(torch.compile, backend=backend, dynamic=False)
+        return theirs, program_sides(PROGRAMS / name, words, batches, compiled), None
     shutil.copytree(PROGRAMS / name, folder, dirs_exist_ok=True)
     # The patch and the modules hold no sizes, and a tiny run on the CPU compiles nothing.
     kgen(folder, f"adopt --script train.py -o ops --no-shim -- {TINY_PROGRAM} --device cpu")
     apply(folder / "ops/adopt.patch", folder)
-    ours = program_side(folder, words, lambda loss: loss)
-    return theirs, ours, importlib.import_module("ops.swap").swap(ours.model)
+    ours = program_sides(folder, words, batches, lambda loss: loss)
+    return theirs, ours, importlib.import_module("ops.swap").swap(ours[0].model)
 
 
 def library_loss(job: str, batch: int) -> Callable[[nn.Module], Tensor]:
     with torch.device(DEVICE):
-        images, latents = torch.randn(4 * batch, 3, 224, 224), torch.randn(4 * batch, 4, 32, 32)
-        classes, tokens = torch.randint(2, (4 * batch,)), torch.randint(30000, (2 * batch, 512))
+        images, latents = torch.randn(batch, 3, 224, 224), torch.randn(batch, 4, 32, 32)
+        classes, tokens = torch.randint(2, (batch,)), torch.randint(30000, (batch, 512))
         labels = tokens.masked_fill(torch.rand(tokens.shape) > 0.15, -100)
 
     def loss(model: nn.Module) -> Tensor:
@@ -140,7 +149,7 @@ def library_loss(job: str, batch: int) -> Callable[[nn.Module], Tensor]:
     return loss
 
 
-def library_sides(job: str, folder: Path, is_tiny: bool) -> tuple[Side, Side, Any]:
+def library_pairs(job: str, folder: Path, batches: Sequence[int], is_tiny: bool) -> Pairs:
     usual, tiny = CONFIGS[job]
     config = usual | tiny if is_tiny else usual
     (folder / "config.json").write_text(json.dumps(config))
@@ -157,8 +166,9 @@ def library_sides(job: str, folder: Path, is_tiny: bool) -> tuple[Side, Side, An
         model = cls(transformers.AutoConfig.from_pretrained(folder))
     models = model.to(DEVICE).train(), copy.deepcopy(model)
     report = run_path(str(folder / "ops/swap.py"))["swap"](models[1])
-    loss = library_loss(job, batch=1 if is_tiny else 16)
-    return *(Side(each, partial(loss, each)) for each in models), report
+    losses = [library_loss(job, batch) for batch in batches]
+    theirs, ours = ([Side(each, partial(loss, each)) for loss in losses] for each in models)
+    return theirs, ours, report
 
 
 def check(theirs: Side, ours: Side) -> float:
@@ -175,31 +185,38 @@ def time_on_the_cpu(*steps: Callable[[], object], rounds: int) -> list[float]:
     return [1e6 * min(timeit.repeat(step, number=1, repeat=rounds)) for step in steps]
 
 
-def measure(job: str, is_tiny: bool, all_ready: Any, turn: Any) -> bool:
-    """Prints the job's line, and gives whether it keeps its floor."""
+def compare(label: str, theirs: Side, ours: Side) -> float:
+    """Prints a line, and gives the ratio."""
+    error = check(theirs, ours)
+    timer = time_eagerly if DEVICE == "cuda" else time_on_the_cpu
+    before, after = timer(theirs.step, ours.step, rounds=ROUNDS)
+    line = f"{label}: {before / after:.2f} ({before / 1e3:.1f} to {after / 1e3:.1f} ms"
+    if DEVICE == "cuda":
+        line += f", {theirs.peak_gb():.1f} to {ours.peak_gb():.1f} GB"
+    print(f"{line}), gradients within {error:.1%}", flush=True)
+    torch.cuda.empty_cache()
+    return before / after
+
+
+def measure(job: str, is_tiny: bool, all_ready: Any, room: Any, turn: Any) -> bool:
+    """Prints the job's lines, and gives whether they keep its floor."""
+    batches = (2,) if is_tiny else BATCHES[job.removesuffix("-compile")]
     with tempfile.TemporaryDirectory(prefix="kgen-own-") as folder:
         try:
-            sides = library_sides if job in CONFIGS else program_sides
-            theirs, ours, report = sides(job, Path(folder), is_tiny)
-            ours.step()  # Compiles.
-            torch.cuda.empty_cache()
-            with turn:  # Several unchanged steps at once would not fit in memory.
-                error = check(theirs, ours)
-                torch.cuda.empty_cache()
+            pairs = library_pairs if job in CONFIGS else program_pairs
+            theirs, ours, report = pairs(job, Path(folder), batches, is_tiny)
+            for side in ours:
+                with room:
+                    side.step()  # Compiles.
+                    torch.cuda.empty_cache()
         finally:
             all_ready.wait()
         with turn:
-            timer = time_eagerly if DEVICE == "cuda" else time_on_the_cpu
-            before, after = timer(theirs.step, ours.step, rounds=ROUNDS)
-            line = f"{job}: {before / after:.2f} ({before / 1e3:.1f} to {after / 1e3:.1f} ms"
-            if DEVICE == "cuda":
-                line += f", {theirs.peak_gb():.1f} to {ours.peak_gb():.1f} GB"
-            line += f"), gradients within {error:.1%}"
+            labels = [f"{job}, batch {batch}" for batch in batches]
+            ratios = list(map(compare, labels, theirs, ours))
             if report:
-                line += f", fused {sorted(report.fused)}, aside {sorted(report.stepped_aside)}"
-            print(line, flush=True)
-            torch.cuda.empty_cache()
-    return is_tiny or before / after >= FLOORS.get(job, 0)
+                print(f"  fused {sorted(report.fused)}, aside {sorted(report.stepped_aside)}")
+    return is_tiny or min(ratios) >= FLOORS.get(job, 0)
 
 
 def main() -> int:
@@ -218,7 +235,8 @@ def main() -> int:
 
     start, context, has_passed = perf_counter(), multiprocessing.get_context("spawn"), True
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        shared = args.tiny, manager.Barrier(len(jobs)), manager.Lock()
+        room = manager.Semaphore(STEPS_THAT_FIT)
+        shared = args.tiny, manager.Barrier(len(jobs)), room, manager.Lock()
         for job, future in [(job, pool.submit(measure, job, *shared)) for job in jobs]:
             if error := future.exception():
                 print(f"{job} failed: {error.__cause__ or error}")

@@ -16,7 +16,8 @@ class Slack(IntEnum):
 
 _NEEDED = {
     **dict.fromkeys(("tanh", "exp", "**"), Slack.RELATIVE),
-    **dict.fromkeys(("gelu", "gelu_tanh", "silu"), Slack.ABSOLUTE),  # They compute 1 + tanh.
+    # These compute 1 + tanh.
+    **dict.fromkeys(("gelu", "gelu_slope", "gelu_tanh", "silu"), Slack.ABSOLUTE),
 }
 _SELECTIONS = ("where", "minimum", "maximum", "clamp", "clamp_min", "clamp_max")
 

@@ -71,7 +71,8 @@ def _layer(x, given, prefix, number):
     scaling, p = (given.get(*each) for each in (("scaling", 1), ("dropout", 0)))
     scaling, p = (each[number] if isinstance(each, tuple) else each for each in (scaling, p))
     if p:  # The mask of the adapter's own dtype, whatever precision this runs in.
-        x = x * F.dropout(torch.ones_like(x, dtype=torch.float32), p).to(x.dtype)
+        ones = torch.ones_like(x, dtype=given.get("mask_dtype", torch.float32))
+        x = x * (F.dropout(ones, p) != 0) / (1 - p)
     return y + F.linear(F.linear(x.to(a.dtype), a), given[f"{prefix}lora_b"]).to(y.dtype) * scaling
 
 

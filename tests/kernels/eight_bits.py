@@ -1,7 +1,5 @@
 """Operands in 8 bits, and the checks of a result that is meant to be approximate."""
 
-from functools import partial
-
 import pytest
 import torch
 from blocks import step
@@ -10,10 +8,25 @@ from support import DEVICE, assert_within_bound
 
 MATHS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 EACH_MATH = pytest.mark.parametrize("math", MATHS)
-_EACH_OF = partial(pytest.mark.parametrize, "tile", ids=lambda x: "-".join(map(str, x)))
+
+
+def _name(value):
+    return value if isinstance(value, str) else "-".join(map(str, value))
+
+
+def _is_for_a_short_k(math, tile):
+    return tile.warps == 4 or not tile.tma or (math == "fp8" and tile.is_crowded)
+
+
 # Between them these hold every tile. A K that is summed in parts is offered the second kind.
-EACH_TILE = _EACH_OF([tile for tile in BYTE_TILES if tile.warps == 4 or not tile.tma])
-EACH_TILE_FOR_A_LONG_K = _EACH_OF([tile for tile in BYTE_TILES if not tile.is_crowded])
+EACH_MATH_AND_TILE = pytest.mark.parametrize(
+    "math, tile",
+    [(math, tile) for math in MATHS for tile in BYTE_TILES if _is_for_a_short_k(math, tile)],
+    ids=_name,
+)
+EACH_TILE_FOR_A_LONG_K = pytest.mark.parametrize(
+    "tile", [tile for tile in BYTE_TILES if not tile.is_crowded], ids=_name
+)
 # Rounding normal values costs one product 1.2% in int8, and 3.7% in fp8.
 MOST_ERROR = {"int8": 0.02, "fp8": 0.05}
 

@@ -51,3 +51,17 @@ def test_a_near_tie_with_the_tile_of_320_by_128_goes_to_a_persistent_one():
     with pretending(subject.module, **H100), planned_tiles(subject.module) as (_, chosen):
         call_on_empty_tensors(subject, 24576, 1536, 6144)
     assert [(tile.m, tile.n, tile.persistent) for tile in chosen] == [(128, 256, True)]
+
+
+def test_a_long_launch_takes_the_wide_tile_which_draws_less_power():
+    subject = Subject(LINEAR)
+    with pretending(subject.module, **H100), planned_tiles(subject.module) as (_, chosen):
+        call_on_empty_tensors(subject, 16384, 2048, 2048)
+    assert [(tile.m, tile.n) for tile in chosen] == [(128, 256)]
+
+
+def test_a_tile_along_the_rows_of_a_matrix_takes_whole_cache_lines():
+    subject = Subject(ROW)
+    with pretending(subject.module, **H100), planned_tiles(subject.module) as (_, chosen):
+        call_on_empty_tensors(subject, 1003, 1280, 2304)
+    assert [(tile.m, tile.n) for tile in chosen] == [(64, 192)]

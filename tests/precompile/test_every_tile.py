@@ -245,6 +245,7 @@ CASES = {
     "a long sum of int8": Case("scaled_mm --math int8", partial(scaled_mm, dtype=INT8, k=2**17)),
     "linear in fp8": Case("linear --math fp8", linear_in_training),
     "mlp in int8 with lora": Case("mlp --math int8 --lora", mlp_with_adapters, may_spill=True),
+    "mlp in fp8": Case("mlp --math fp8", mlp, may_spill=True),
     "qkv on stored fp8": Case("qkv --weights fp8 --math fp8", stored_qkv),
 }
 

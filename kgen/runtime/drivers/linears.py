@@ -55,10 +55,6 @@ def _multiply_into(out: Tensor, one: Tensor, other: Tensor) -> None:
     torch.mul(one, other, out=out)
 
 
-def _sum_into(out: Tensor, x: Tensor) -> None:
-    torch.sum(x, 0, dtype=out.dtype, out=out)
-
-
 class _Linears:
     @classmethod
     def of_groups(cls, stages: _Stages, groups: Sequence, scalings: Sequence) -> list:
@@ -247,14 +243,10 @@ class _LinearGradients:
         """Four tensors for all layers, which _each_layers_gradients cuts up."""
         wanted, grad = _Linear(*map(any, zip(*needs, strict=True))), self.grad
         d_weights = self.stages.matmul(grad.T, x) if wanted.weight else None
-        d_biases = self.of_biases() if wanted.bias else None
+        d_biases = self.stages.column_sums(grad) if wanted.bias else None
         d_downs = self.of_downs(x) if wanted.lora_a else None
         d_ups = self.in_float32(grad.T, low) if wanted.lora_b else None
         return [d_weights, d_biases, d_downs, d_ups]
-
-    def of_biases(self) -> Tensor:
-        out = self.stages.empty(self.grad, self.grad.shape[1], dtype=torch.float32)
-        return self.stages.in_torch(_sum_into, out, self.grad)
 
     def in_float32(self, a: Tensor, b: Tensor) -> Tensor:
         out = self.stages.empty(a, a.shape[0], b.shape[1], dtype=torch.float32)

@@ -27,6 +27,7 @@ from kgen.runtime.planner.problems import _rounded
 from kgen.runtime.planner.usual import _cheapest_usual, _may_keep_changing
 
 _WIDEST_NORM = 2**15  # A program holds a whole row.
+_ROWS_OF_ONE_SUM = 1024
 
 
 class _BlockKernels(NamedTuple):
@@ -137,6 +138,19 @@ class _Stages:
         if sums is not None and out is not None:
             named = {"x": sums, "out": out[None], "ROWS": 256, "COLS": 16}
             self.launch(_column_sums_kernel, triton.cdiv(len(out), 16), {}, **named)
+
+    def column_sums(self, x: Tensor) -> Tensor:
+        """In float32. Many rows are summed in parts first, which fills the GPU."""
+        out = self.empty(x, x.shape[1], dtype=torch.float32)
+        if self.recipe and _rounded(len(x)) > _ROWS_OF_ONE_SUM:
+            bands = triton.cdiv(len(out), 128)
+            parts = triton.cdiv(4 * self.recipe.plan.gpu.sms, max(bands, 1))
+            sums = self.empty(out, parts, len(out))
+            named = {"x": x, "out": sums, "ROWS": 32, "COLS": 128}
+            self.launch(_column_sums_kernel, bands * parts, {}, **named)
+            x = sums
+        self.sum_rows(x, out)
+        return out
 
     def room_for_sums(self, programs: int, vector: Tensor | None) -> Tensor | None:
         """Each program leaves its part of a vector's gradient in a row of this."""

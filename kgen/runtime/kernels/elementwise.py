@@ -97,12 +97,18 @@ def _fast_silu(x):
 
 
 @triton.jit
-def _fast_gelu(x):
-    # tanh of this fitted polynomial stands for erf, and puts GELU within 4e-6.
+def _fast_scaled_erf(x):
+    """erf(x / sqrt(2)), by a fitted polynomial that puts GELU within 4e-6."""
+    x2 = x * x
     # It rises everywhere, so a large x needs no clamp.
-    x2, half = x * x, 0.5 * x
     series = -1.14336e-4 + x2 * (-3.193259e-5 + x2 * 1.1733481e-6)
-    return half + half * _fast_tanh(x * (0.79785202 + x2 * (0.036439323 + x2 * series)))
+    return _fast_tanh(x * (0.79785202 + x2 * (0.036439323 + x2 * series)))
+
+
+@triton.jit
+def _fast_gelu(x):
+    half = 0.5 * x
+    return half + half * _fast_scaled_erf(x)
 
 
 @triton.jit
@@ -116,6 +122,13 @@ def _gelu_slope(x):
     cdf = 0.5 + 0.5 * tl.erf(0.7071067812 * x)  # 1 / sqrt(2)
     pdf = 0.3989422804 * tl.exp(-0.5 * x * x)  # 1 / sqrt(2 * pi)
     return cdf + x * pdf
+
+
+@triton.jit
+def _fast_gelu_slope(x):
+    # In base 2, exp(-x**2 / 2) / sqrt(2 * pi) takes no further instruction.
+    pdf = tl.exp2(x * x * -0.7213475204 - 1.325748065)
+    return 0.5 + 0.5 * _fast_scaled_erf(x) + x * pdf
 
 
 @triton.jit

@@ -86,8 +86,9 @@ def _norm_gradient_kernel(
 
 @triton.jit
 def _column_sums_kernel(x, out, ROWS: tl.constexpr, COLS: tl.constexpr):
-    """Adds up the rows of sums that a kernel's programs have left."""
-    n, sums = tl.program_id(0) * COLS, tl.zeros((ROWS, COLS), tl.float32)
-    for m in range(0, x[1], ROWS):
+    """Each row of `out` gets the sum of its share of x's rows."""
+    parts, sums = out[1], tl.zeros((ROWS, COLS), tl.float32)
+    part, n = tl.program_id(0) % parts, tl.program_id(0) // parts * COLS
+    for m in range(part * ROWS, x[1], parts * ROWS):
         sums += _load(x, m, n, ROWS, COLS)
-    _store(out, 0, n, tl.sum(sums, 0, keep_dims=True))
+    _store(out, part, n, tl.sum(sums, 0, keep_dims=True))

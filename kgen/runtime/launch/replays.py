@@ -7,6 +7,7 @@ launches keeps what it handed to Triton's launcher in C, by the addresses.
 
 import collections
 import copy
+import functools
 import inspect
 import types
 from collections.abc import Callable, Sequence
@@ -59,7 +60,7 @@ def _can_replay(arch: str) -> bool:
 
 
 class _Replays:
-    """For steps that only allocate, take views and launch, and then gather results."""
+    """For steps that allocate, take views, launch and call torch, and then gather."""
 
     def __init__(self, steps: Sequence[_Step], device: int) -> None:
         *self.steps, self.gather = steps
@@ -83,9 +84,12 @@ class _Replays:
         key = stream, *given, *map(Tensor.data_ptr, made)
         calls = self.calls.get(key)
         if calls and not _machine.is_watched():
-            for function, args in calls:
-                function(*args)
             values.update(zip(self.names, made, strict=True))
+            for function, args in calls:
+                if args is None:  # torch takes this call's tensors, not addresses.
+                    function(values)
+                else:
+                    function(*args)
         else:
             records = calls is not None and not _machine.is_watched()
             calls = self.run_steps(values, made, stream if records else None)
@@ -96,12 +100,17 @@ class _Replays:
 
     def run_steps(self, values: dict, made: list, stream: int | None) -> list:
         """Given the stream, it records the launches too."""
-        tensors, calls = iter(made), []
+        tensors = iter(made)
+        calls: list[tuple[Callable, tuple | None]] = []
         for step in self.steps:
             if isinstance(step, _Allocate):
                 values[step.name] = next(tensors)
                 continue
             step.run(values, step.sizes)
-            if stream is not None and isinstance(step, _Launch):
+            if stream is None:
+                continue
+            if isinstance(step, _Launch):
                 calls.append(_recorded(step, values, stream))
+            elif step.is_for_torch:
+                calls.append((functools.partial(step.run, sizes=step.sizes), None))
         return calls

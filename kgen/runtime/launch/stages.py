@@ -47,6 +47,8 @@ class _TakeView(_Step):
 class _InTorch(_Step):
     """Calls a function that writes into the first of its tensors."""
 
+    is_for_torch = True
+
     def __init__(self, function: Callable, names: tuple) -> None:
         self.function, self.names = self.facts = function, names
 
@@ -82,7 +84,9 @@ class _Recipe:
         if x is whole or (is_pointer and not offset):
             return name
         view = f"view {len(self.plan.steps)}"
-        self.plan.steps.append(_TakeView(view, name, x, offset))
+        step = _TakeView(view, name, x, offset)
+        step.is_for_torch = not is_pointer
+        self.plan.steps.append(step)
         return view
 
     def whole_name(self, x: Tensor) -> Any:
@@ -99,10 +103,9 @@ class _Recipe:
         names = tuple(None if x is None else self.whole_name(x) for x in results)
         plan = self.plan
         plan.steps.append(_Results(names))
-        # A replay would skip torch's calls, and hold all copies of operands at once.
-        is_simple = not any(isinstance(step, _InTorch) for step in plan.steps)
         is_on_a_gpu = plan.device.type == "cuda" and _can_replay(plan.gpu.arch)
-        if is_on_a_gpu and is_simple and not plan.has_copies:
+        # A replay would hold all copies of operands at once.
+        if is_on_a_gpu and not plan.has_copies:
             plan.replays = _Replays(plan.steps, plan.device.index)
         return plan
 

@@ -16,6 +16,7 @@ class _Step:
 
     facts: tuple
     sizes: _Sizes = ()
+    is_for_torch = False  # Whether it calls torch, or makes what such a call takes.
 
     def run(self, values: dict, sizes: _Sizes) -> None:
         raise NotImplementedError

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from kgen.runtime.swap.calls import _FEW_ROWS, _OTHER_FORMAT, _Swap
 
 # Each call quantises its weights, which fewer rows do not repay.
-_ROWS_FOR_8_BITS = 2048
+_ROWS_FOR_8_BITS = 4096
 
 
 class _EightBits(NamedTuple):

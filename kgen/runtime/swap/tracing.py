@@ -62,6 +62,7 @@ class _Fusion(NamedTuple):
     kind: str
     layers: tuple[str, ...]  # One, or the gate's and the up projection's.
     halves: tuple[int, ...] = ()  # Where these two lie in one layer's weight.
+    is_one_op: bool = False  # Whether torch computes all that follows them in one.
 
 
 class _Event(NamedTuple):
@@ -184,7 +185,8 @@ def _chain(module: Any, training: bool, takes_adapters: bool = False) -> _Chain:
         is_operand = id(event.output) in operands
         if layers and not (is_operand and event.inputs[0] is value):
             value = known[-1]
-            steps.append(_fusion(module, layers, value, takes_adapters))
+            fusion = _fusion(module, layers, value, takes_adapters)
+            steps.append(fusion._replace(is_one_op=len(known) == len(layers) + 1))
             layers, known = [], []
         if event.inputs[0] is not value:
             raise _Unfit("it computes more than layers and their activation")

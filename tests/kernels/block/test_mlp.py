@@ -47,6 +47,10 @@ def test_another_residual(norm):
     check(MLP, mlp_arguments() | vectors(48, BF16, *norm) | {"residual": randn(2, 20, 48)})
 
 
+def test_the_biases_of_many_rows_are_summed_in_parts():
+    check(MLP, mlp_arguments((1100,), hidden=16, inner=72, bias=True))
+
+
 def test_its_input_as_the_residual_with_no_norm():
     given = mlp_arguments()
     check(MLP, given | {"residual": given["input"]})

@@ -33,9 +33,11 @@ def test_the_recorded_call_is_the_one_that_triton_makes():
 
 
 @pytest.mark.gpu
-def test_a_replay_reads_the_new_values_and_numbers():
-    module, given = load("mlp --lora"), mlp_arguments((200,), 128, 256, ranks=(8, 8, 8))
-    given |= vectors(128, BF16, "norm_weight")
+@pytest.mark.parametrize("dropout", [0.0, 0.25])  # It puts calls of torch among the launches.
+def test_a_replay_reads_the_new_values_and_numbers(dropout):
+    module = load("mlp --lora")
+    given = mlp_arguments((200,), 128, 256, bias=True, ranks=(8, 8, 8))
+    given |= vectors(128, BF16, "norm_weight") | {"dropout": dropout}
     upstream = step(module.mlp_lora, given)[1]
 
     def results(eps):

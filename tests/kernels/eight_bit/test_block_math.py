@@ -18,7 +18,7 @@ from blocks import (
 )
 from eight_bits import (
     EACH_MATH,
-    EACH_TILE,
+    EACH_MATH_AND_TILE,
     MOST_ERROR,
     assert_as_good_as_its_reference,
     relative_error,
@@ -34,7 +34,7 @@ WEIGHTS = {"mlp": ("gate_", "up_", "down_"), "qkv": ("q_", "k_", "v_")}
 
 
 def check(command, given, frozen=(), wide=None, **stored):
-    """`wide` are the weights that the `stored` tensors stand for."""
+    """`wide` go to torch alone, such as the weights that the `stored` tensors stand for."""
     spec, module = parse_command(command), load(command)
     by_torch = partial(BY_TORCH[spec.op.name], **wide or {})
     with poisoned(module):
@@ -85,8 +85,8 @@ def test_a_k_that_is_summed_in_parts():
     )
 
 
-@EACH_TILE
-@pytest.mark.parametrize("math", ["int8", *slow("fp8")])
+@pytest.mark.slow
+@EACH_MATH_AND_TILE
 def test_each_tile(math, tile):
     command, ranks = f"mlp --math {math} --lora", (0, 0, 0) if tile.persistent else (8, 16, 4)
     with pinned_bytes(load(command), tile):
@@ -107,7 +107,8 @@ def test_biases_layer_norms_and_adapters_on_some_layers(gated):
 def test_adapters_with_dropout_on_frozen_weights(op):
     given = (llamas_mlp if op == "mlp" else llamas_qkv)(ranks=(8, 16, 24))
     frozen = [f"{prefix}weight" for prefix in WEIGHTS[op]]
-    check(f"{op} --math int8 --lora", given | {"dropout": 0.25}, frozen)
+    # On a GPU, the mask that a seed gives depends on the dtype.
+    check(f"{op} --math int8 --lora", given | {"dropout": 0.25}, frozen, {"mask_dtype": BF16})
 
 
 @pytest.mark.parametrize("factor", [64, 1 / 64, 0])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from blocks import BF16, layer_arguments, projection_by_torch, step
 from eight_bits import (
     EACH_MATH,
-    EACH_TILE,
+    EACH_MATH_AND_TILE,
     MOST_ERROR,
     assert_as_good_as_its_reference,
     relative_error,
@@ -49,8 +49,7 @@ def test_the_result_and_the_inputs_gradient_are_rounded_as_the_reference_says(ma
         assert relative_error(ours[name], exact[name]) < 1e-5
 
 
-@EACH_MATH
-@EACH_TILE
+@EACH_MATH_AND_TILE
 def test_each_tile(math, tile):
     with pinned_bytes(load(f"linear --math {math}"), tile):
         check(f"--math {math}", layer(lead=(200,), n=264, k=392))

@@ -3,7 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from eight_bits import EACH_MATH, EACH_TILE, EACH_TILE_FOR_A_LONG_K, MATHS, bytes_of, scales_of
+from eight_bits import (
+    EACH_MATH,
+    EACH_MATH_AND_TILE,
+    EACH_TILE_FOR_A_LONG_K,
+    MATHS,
+    bytes_of,
+    scales_of,
+)
 from paths import COPY, launches, pinned_bytes, pretending
 from support import DEVICE, assert_within_bound, load, randn, slow
 from torch.utils.flop_counter import FlopCounterMode
@@ -24,8 +31,7 @@ def check(math, *arguments, dtype=torch.bfloat16, flags=""):
     assert_within_bound(found, exact.to(dtype), exact, exact.abs())
 
 
-@EACH_MATH
-@EACH_TILE
+@EACH_MATH_AND_TILE
 def test_each_tile(math, tile):
     """Several waves of tiles, cut at every edge, with a K of several steps."""
     with pinned_bytes(load(f"scaled_mm --math {math}"), tile):

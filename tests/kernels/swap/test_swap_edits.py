@@ -326,6 +326,15 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("norm, is_fused", [(nn.LayerNorm, False), (nn.RMSNorm, True)])
+def test_by_default_half_a_block_with_a_layer_norm_needs_many_rows(fused, norm, is_fused):
+    model = shaken(nn.ModuleList([norm(WIDTH), Packed()]))
+    report = load_swap(SITES)(model)
+    fused.residual(*model)(random(2, 6, WIDTH))
+    assert bool(report.fused) == is_fused
+    assert ("too few rows" in str(report)) != is_fused
+
+
 def last(module, cls):
     return [x for x in module.modules() if isinstance(x, cls)][-1]
 

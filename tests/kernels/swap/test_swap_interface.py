@@ -17,6 +17,7 @@ transformers = pytest.importorskip("transformers")
 from families import tiny_model  # noqa: E402
 from support import DEVICE  # noqa: E402
 from swapping import assert_same, batch, load_swap, results, step, swap  # noqa: E402
+from transformers.activations import ACT2FN  # noqa: E402
 
 MLP = "model.layers.0.mlp"
 ADVICE = r"swap\(model, loss=False\)"
@@ -123,14 +124,15 @@ def test_few_rows_go_to_the_models_code_in_silence(model, min_rows, fused):
     assert sum(report.fused.values()) == fused
 
 
-def test_a_wider_model_is_fused_from_fewer_rows():
+@pytest.mark.parametrize("activation, rows", [("gelu_new", 3072), ("gelu_pytorch_tanh", 12288)])
+def test_a_wider_model_or_a_spelled_out_activation_is_fused_from_fewer_rows(activation, rows):
     def limit(width):
-        layers = torch.nn.Linear(width, 8, device="meta"), torch.nn.GELU("tanh")
+        layers = torch.nn.Linear(width, 8, device="meta"), ACT2FN[activation]
         report = swap(model := torch.nn.Sequential(*layers), min_rows=None)
         model(torch.empty(1, width, device="meta"))
         return int(re.search(r"min_rows is (\d+)", str(report))[1])
 
-    assert [limit(width) for width in (512, 2048, 8192)] == [4 * 3072, 3072, 3072 / 8]
+    assert [limit(width) for width in (512, 2048, 8192)] == [4 * rows, rows, rows / 8]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """The fused loss is the model's own, whatever else uses its head."""
 
 import copy
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -125,6 +127,17 @@ def test_a_patched_cross_entropy_is_used(monkeypatch, is_later):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("logits, scratch", [(2**29, None), (2**10, 3 * 2**28)])
+def test_several_chunks_take_less_scratch_beside_their_sums(monkeypatch, logits, scratch):
+    model = tiny_model("llama")
+    swapped = swap(model)._swap
+    monkeypatch.setattr(sys.modules[type(swapped).__module__], "_LOGITS_OF_ONE_CHUNK", logits)
+    kernel = mock.Mock(wraps=swapped.kernels["loss"])
+    monkeypatch.setitem(swapped.kernels, "loss", kernel)
+    step(model)
+    assert kernel.call_args.kwargs.get("max_scratch") == scratch
+
+
 def test_a_routers_loss_stays_the_models_own():
     model = tiny_model("mixtral", num_hidden_layers=1).to(DEVICE)
     unchanged, report = copy.deepcopy(model), swap(model, ("loss",))

@@ -67,8 +67,8 @@ def test_calls_of_few_rows_stay_wide_and_the_report_says_so():
     report = swapped(model, loss=False)
     assert_same(step(model), wide)
     assert (report.fused["block"], report.fused["math_int8"]) == (1, 0)
-    assert "--math int8 is on for calls of 2048 rows or more" in repr(report)
-    assert "3 stepped aside: too few rows to gain (min_rows is 2048)" in repr(report)
+    assert "--math int8 is on for calls of 4096 rows or more" in repr(report)
+    assert "3 stepped aside: too few rows to gain (min_rows is 4096)" in repr(report)
     assert "was fused" not in repr(report)
 
 
@@ -79,7 +79,7 @@ def test_a_second_swap_changes_the_limit_or_keeps_it():
     third = swapped(model, loss=False)
     step(model)
     assert second.fused["math_int8"] == 3
-    assert "2048" not in repr(third)
+    assert "4096" not in repr(third)
 
 
 def test_few_rows_stay_wide_once_their_number_is_dynamic():

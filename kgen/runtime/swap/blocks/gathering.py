@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from kgen.runtime.swap.blocks.reading import _FirstHalf, _NormAt, _SecondHalf
 from kgen.runtime.swap.blocks.stored import _StoredLayer
-from kgen.runtime.swap.calls import _obstacle, _Swap
+from kgen.runtime.swap.calls import _autocast_dtype, _obstacle, _Swap
 from kgen.runtime.swap.layers import (
     _is_lora,
     _own_forward,
@@ -157,6 +157,8 @@ class _Gathered:
         named = {name: holder[key] for name, (holder, key) in places.items()}
         for names, heights in self.cuts:
             whole = named[names[0]]
+            if names[0].endswith("weight"):  # Or the op would cast each part.
+                whole = whole.to(_autocast_dtype(whole) or whole.dtype)
             parts = whole.split(heights) if heights else whole.chunk(len(names))
             named |= dict(zip(names, parts, strict=True))
         for each in self.quantised:

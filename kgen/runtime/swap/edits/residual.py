@@ -31,7 +31,7 @@ from kgen.runtime.swap.edits.functions import _KnownNorm, _probe_norm, _probed
 from kgen.runtime.swap.edits.serving import _Serving
 from kgen.runtime.swap.install import _owner_of
 from kgen.runtime.swap.layers import _own_forward, _watcher
-from kgen.runtime.swap.sites.site import _NEW_FORWARD, _OTHER_ARGUMENTS
+from kgen.runtime.swap.sites.site import _NEW_FORWARD, _OTHER_ARGUMENTS, _rows_at
 from kgen.runtime.swap.sites.whole_mlp import _WholeMlp
 from kgen.runtime.swap.view import _View
 
@@ -45,6 +45,11 @@ _CASTING_MLPS: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # Their 
 def _ones(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.ones(width, dtype=dtype, device=device)
+
+
+def _rows_for_a_half(width: int, is_centered: bool) -> int:
+    """A block with LayerNorm is so few of torch's ops that they take the host less."""
+    return _rows_at(width, 4096) if is_centered else 0
 
 
 def _changes_nothing(module: Any) -> bool:
@@ -96,7 +101,9 @@ class _HalfBlock:
         return self.skip + (result if self.after is None else self.after(result))
 
     def flaw(self, module: Any) -> str | None:
-        if _has_few_rows(self.x, self.serving.limit(0)):
+        is_centered = self.known is not None and self.known.kind.centered
+        limit = _rows_for_a_half(max(self.x.shape[-1], 1), is_centered)
+        if _has_few_rows(self.x, self.serving.limit(limit)):
             return _FEW_ROWS
         cast = _autocast_dtype(self.x)
         if cast and self.x.dtype not in (cast, torch.float32):

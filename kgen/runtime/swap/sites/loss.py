@@ -51,6 +51,8 @@ from kgen.runtime.swap.view import _View, _view
 
 _LOSSES = "transformers.loss.loss_utils"
 _SCRATCH_OF_A_FROZEN_HEAD = 2**28  # No gradient is then summed over the chunks.
+_LOGITS_OF_ONE_CHUNK = 2**29  # With the default max_scratch.
+_SCRATCH_BESIDE_SUMS = 3 * 2**28  # Several chunks add a gradient in float32.
 
 
 class _Smoothed(NamedTuple):
@@ -349,6 +351,8 @@ class _LossCall:
         options |= ending.inputs
         if not weight.requires_grad:
             options["max_scratch"] = _SCRATCH_OF_A_FROZEN_HEAD
+        elif not _has_few_rows(hidden, _LOGITS_OF_ONE_CHUNK // len(weight) + 1):
+            options["max_scratch"] = _SCRATCH_BESIDE_SUMS
         kernel = self.owner.swap.kernels[ending.kind]
         return kernel(hidden, weight, target, linear_bias=self.layer.bias, **options)
 

@@ -43,7 +43,8 @@ class _WholeMlp(_Site):
         # The calls of peft's layers and of quantised ones take far longer.
         if any(_is_lora(x) or _stored_site(x) for x in module.children()):
             return 0
-        return _rows_for_an_mlp(self.layers[0].first.kind, width)
+        first = self.layers[0].first
+        return _rows_for_an_mlp(first.kind, width, first.is_one_op)
 
     def obstacle(self, swap: _Swap, module: Any, *inputs: Any) -> str | None:
         call = _gather_mlp(module, self.layers[int(module.training)])
