@@ -27,7 +27,7 @@ from kgen.runtime.planner.problems import _rounded
 from kgen.runtime.planner.usual import _cheapest_usual, _may_keep_changing
 
 _WIDEST_NORM = 2**15  # A program holds a whole row.
-_ROWS_OF_ONE_SUM = 1024
+_ROWS_OF_ONE_SUM = 1024  # A column of more is shared among programs.
 
 
 class _BlockKernels(NamedTuple):

@@ -63,7 +63,8 @@ def _byte_tiles(math: _Math, k: int, has_adapter: bool) -> tuple[_Tile, ...]:
     if k > math.longest:  # A second set of sums takes registers.
         return tuple(tile for tile in _BYTE_TILES if not tile.is_crowded)
     tiles = [tile for tile in _BYTE_TILES if tile.warps == 4 or not tile.tma]
-    # Triton waits for each step's wgmma in int8, which only a second program can hide.
+    # The widest tile fills an SM. In int8, Triton waits for each step's wgmma, which
+    # only a second program can hide.
     if math.name == "fp8":
         tiles += [tile for tile in _BYTE_TILES if tile.warps == 8 and tile.is_crowded]
     # Triton overlaps a persistent tile with the next only if it has no second loop.

@@ -37,6 +37,7 @@ def _tile_ns(problem: _Problem, tile: _Tile, steps: int) -> float:
     reads = math.ceil(parts * rows / 64) * (wide + narrow + (128 if narrow else 64))
     loads, is_short = 0.0, tile.k * problem.itemsize < 128
     for size, lines in zip(tile[:2], problem.lines, strict=True):
+        # Such tiles start in the middle of a line that runs across K.
         is_ragged = size > 64 and size * problem.itemsize % 128 != 0
         is_cut = {"along k": is_short, "across k": is_ragged, "straddled": True}[lines]
         loads += size * (_HALF_LINES if is_cut else 1)

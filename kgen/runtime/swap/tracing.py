@@ -62,7 +62,7 @@ class _Fusion(NamedTuple):
     kind: str
     layers: tuple[str, ...]  # One, or the gate's and the up projection's.
     halves: tuple[int, ...] = ()  # Where these two lie in one layer's weight.
-    is_one_op: bool = False  # Whether torch computes all that follows them in one.
+    is_one_op: bool = False  # Whether what follows them is one of torch's ops.
 
 
 class _Event(NamedTuple):

@@ -48,8 +48,8 @@ def _ones(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _rows_for_a_half(width: int, is_centered: bool) -> int:
-    """A block with LayerNorm is so few of torch's ops that they take the host less."""
-    return _rows_at(width, 4096) if is_centered else 0
+    """With LayerNorm a block is few of torch's ops, which the host runs faster."""
+    return _rows_at(width, 7168) if is_centered else 0
 
 
 def _changes_nothing(module: Any) -> bool:
