@@ -126,10 +126,9 @@ def test_a_patched_cross_entropy_is_used(monkeypatch, is_later):
     assert not report.fused and "was replaced" in str(report)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("logits, scratch", [(2**29, None), (2**10, 3 * 2**28)])
 def test_several_chunks_take_less_scratch_beside_their_sums(monkeypatch, logits, scratch):
-    model = tiny_model("llama")
+    model = tiny_model("llama").to(DEVICE)
     swapped = swap(model)._swap
     monkeypatch.setattr(sys.modules[type(swapped).__module__], "_LOGITS_OF_ONE_CHUNK", logits)
     kernel = mock.Mock(wraps=swapped.kernels["loss"])
@@ -138,6 +137,7 @@ def test_several_chunks_take_less_scratch_beside_their_sums(monkeypatch, logits,
     assert kernel.call_args.kwargs.get("max_scratch") == scratch
 
 
+@pytest.mark.slow
 def test_a_routers_loss_stays_the_models_own():
     model = tiny_model("mixtral", num_hidden_layers=1).to(DEVICE)
     unchanged, report = copy.deepcopy(model), swap(model, ("loss",))
