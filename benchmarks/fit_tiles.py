@@ -24,7 +24,7 @@ from kgen.runtime.planner.tiles import _TILES
 MODEL, TABLE = (ROOT / "kgen/runtime/planner" / name for name in ("costs.py", "tiles.py"))
 CONSTANT = re.compile(r"^(_[A-Z_]+) = [\d.]+", re.MULTILINE)
 PACE = re.compile(r"(?<=\):)( +)[\d.]+(?=,$)", re.MULTILINE)
-NOT_FITTED = "_MEMORY_BYTES_PER_NS", "_POINTER_PACE"
+NOT_FITTED = "_MEMORY_BYTES_PER_NS", "_POINTER_PACE", "_DRIFT"
 STEPS = (1.2, 1.1, 1.05, 1.02) * 3
 PACE_STEP = 0.01
 PACE_WEIGHT = 10  # It holds a pace near 1, where few shapes speak for another.
