@@ -9,7 +9,8 @@ from kgen.runtime.swap.blocks.reading import _table_width
 from kgen.runtime.swap.sites.block import _Block
 from kgen.runtime.swap.sites.rope import _Rope
 
-_OF_EVERY_CALL = {"weight", *(f"{x}_weight" for x in ("q", "k", "v", "gate", "up", "down"))}
+_LAYERS = "q", "k", "v", "qkv", "gate", "up", "down"
+_OF_EVERY_CALL = {"weight", *(f"{layer}_weight" for layer in _LAYERS)}
 
 
 def calls_of(block: Any, site: _Block) -> Iterator[tuple[str, Case]]:

@@ -11,7 +11,7 @@ _SWITCHES = "centered", "interleaved"
 
 
 def _functions(spec: Spec) -> list[Spec]:
-    return [spec, spec.projection] if spec.op.name == "qkv" else [spec]
+    return [spec, spec.projection, spec.packed] if spec.op.name == "qkv" else [spec]
 
 
 def _tensors(spec: Spec) -> dict[str, str]:
@@ -42,5 +42,6 @@ def family_facts(spec: Spec) -> dict[str, object]:
         "functions": functions,
         "usual": [name for name in _tensors(spec) if name in _OF_A_LLAMA or "lora" in name],
         "switches": [name for name in _SWITCHES if interface.takes(spec, name)],
+        "packed": spec.packed.function if spec.op.name == "qkv" else "",
         "rope": spec.rope.function if spec.op.name == "qkv" else "",
     }

@@ -146,7 +146,7 @@ def in_order(sites: Collection[str]) -> tuple[str, ...]:
 
 def site_of(kernel: str) -> str:
     """The kind of site whose module has this kernel of swap.py."""
-    return kernel.replace("projection", "block")
+    return re.sub("^(packed|projection)", "block", kernel)
 
 
 def module_for(site: str, dtype: str) -> Spec:

@@ -160,7 +160,7 @@ def exports(spec: Spec) -> list[str]:
         names.append(spec.layer)
     names.append(spec.function)
     if spec.op.name == "qkv":
-        names += spec.projection.function, spec.rope.function
+        names += spec.packed.function, spec.projection.function, spec.rope.function
     if exports_backward(spec):
         names.append(f"{spec.function}_backward")
     if spec.weights:

@@ -129,6 +129,17 @@ PROJECTION = Op(
     layers=(("", "HK"),),
 )
 # Its third.
+PACKED = Op(
+    "packed",
+    "qkv",
+    "F.linear(norm(input), qkv_weight, qkv_bias), and the input",
+    _tensors(input="*H", qkv_weight="QH"),
+    "*Q",
+    own_kind="block",
+    options=_optional(qkv_bias="Q", norm_weight="H", norm_bias="H") + _NORM_OPTIONS,
+    layers=(("qkv_", "QH"),),
+)
+# Its fourth.
 ROPE = Op(
     "rope",
     "qkv",

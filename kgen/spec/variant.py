@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.epilogue import Epilogue, derive_epilogue
-from kgen.spec.ops import OPS, PROJECTION, ROPE, Op
+from kgen.spec.ops import OPS, PACKED, PROJECTION, ROPE, Op
 from kgen.spec.tuning import Entry
 from kgen.spec.weights import Weights
 
@@ -72,8 +72,13 @@ class Spec:
         return replace(self, op=PROJECTION, custom_name=f"{self.function}_projection")
 
     @property
+    def packed(self) -> "Spec":
+        """Its third."""
+        return replace(self, op=PACKED, custom_name=f"{self.function}_packed")
+
+    @property
     def rope(self) -> "Spec":
-        """And its third."""
+        """And its fourth."""
         name = f"{self.function}_rope"
         return replace(self, op=ROPE, lora=False, weights=None, math=None, custom_name=name)
 

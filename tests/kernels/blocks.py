@@ -92,6 +92,15 @@ def projection_by_torch(**given):
     return _last(given["input"], given, "", 0)
 
 
+def packed_arguments(lead=(2, 20), hidden=48, height=72, dtype=BF16, bias=True, rank=0):
+    found = {"input": randn(*lead, hidden, dtype=dtype)}
+    return found | layer_arguments("qkv_", height, hidden, dtype, bias, rank)
+
+
+def packed_by_torch(**given):
+    return _layer(_norm(given["input"], given, "norm"), given, "qkv_", 0), given["input"]
+
+
 def _rotated(y, given):
     cos, sin = given["cos"][:, :, None], given["sin"][:, :, None]
     places = torch.arange(width := cos.shape[-1], device=y.device)

@@ -50,7 +50,7 @@ def assert_as_good_as_its_reference(module, function, by_torch, given, frozen=()
 
     `fixed` go to the module as they are. Returns the errors, by name.
     """
-    reference = module._projection_in_torch if "projection" in function else module._in_torch
+    reference = getattr(module, f"_{function.split('_')[-1]}_in_torch", module._in_torch)
     ours, upstream = step(lambda **x: getattr(module, function)(**x, **fixed), given, None, frozen)
     rounded, _ = step(lambda **x: reference(**x, **fixed), given, upstream, frozen)
     exact, _ = step(by_torch, given, upstream, frozen, torch.float64)

@@ -85,6 +85,16 @@ def gelu_mlp(module):
     infer_and_train(lambda: module.mlp(x, new(N, K), None, new(K, N), **options))
 
 
+def packed(module):
+    norm = {"norm_weight": new(K), "norm_bias": new(K), "centered": True}
+
+    def call():
+        rows, x = module.qkv_packed(new(4, 50, K), new(N, K), qkv_bias=new(N), **norm)
+        return module.qkv_projection(rows[..., :K].clone(), new(K, K), residual=x)
+
+    infer_and_train(call)
+
+
 def rope(module):
     q, k = (new(4, 50, heads, HEAD).transpose(1, 2) for heads in (N // HEAD, 2))
     cos = new(1, 50, HEAD, trains=False)
@@ -97,6 +107,7 @@ def rope(module):
     [
         ("mlp_bf16", gelu_mlp, "gate_bias down_bias ungated"),
         ("qkv_bf16", attention, "norm_weight residual cos sin head_dim=64 kv_heads=2"),
+        ("qkv_bf16", packed, "packed norm_weight norm_bias centered qkv_bias residual"),
         ("qkv_bf16", rope, "rope cos sin head_dim=64 kv_heads=2"),
     ],
 )

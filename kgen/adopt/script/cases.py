@@ -17,7 +17,7 @@ def case_of(kind: str, given: Mapping[str, Any]) -> Case | None:
         words = ["rope", *head_sizes(size, keys, tensors["cos"].shape[2])]
         words += ["interleaved"] if given["interleaved"] else []
         return Case(1, heads * size, heads * size, given=" ".join(words))
-    if kind.startswith(("block", "mlp_")):
+    if kind.startswith(("block", "packed", "mlp_")):
         return _of_a_block(tensors, given)
     if kind.endswith("loss") or kind.startswith("linear_"):
         weight = tensors["linear_weight" if kind.endswith("loss") else "weight"]
@@ -35,6 +35,10 @@ def _of_a_block(tensors: dict[str, Tensor], given: Mapping[str, Any]) -> Case:
         size, (height, width) = given["head_dim"], tensors["q_weight"].shape
         words += ["bias"] if "q_bias" in tensors else []  # The projection is taken to be alike.
         words += ["residual", *head_sizes(size, len(tensors["k_weight"]) // size, rotated=0)]
+    elif "qkv_weight" in tensors:
+        height, width = tensors["qkv_weight"].shape
+        words += ["bias"] if "qkv_bias" in tensors else []
+        words += ["residual", "packed"]
     else:
         height, width = tensors["gate_weight"].shape
         words += [] if "up_weight" in tensors else ["ungated"]

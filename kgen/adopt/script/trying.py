@@ -113,6 +113,8 @@ class Trier(Watcher):
             found.loader.exec_module(sys.modules[name])
         if kind.startswith("projection"):
             spec = spec.projection
+        elif kind.startswith("packed"):
+            spec = spec.packed
         return getattr(sys.modules[name], (spec.rope if kind == "rope" else spec).function)
 
     def result(self) -> Trial:

@@ -24,8 +24,9 @@ class Attention(NamedTuple):
     product: Product
     stack: Product
     wide_loop: Loop  # The product's, for a weight that is not quantised.
-    projection: Public  # The second public function,
-    rope: Public  # and the third.
+    projection: Public  # This and the next two are its further public functions.
+    packed: Public
+    rope: Public
 
 
 class Mlp(NamedTuple):
@@ -37,7 +38,9 @@ class Mlp(NamedTuple):
 
 
 def describe_qkv(spec: Spec) -> Attention:
-    return Attention(*_layers(spec), Public(spec.projection), Public(spec.rope))
+    return Attention(
+        *_layers(spec), Public(spec.projection), Public(spec.packed), Public(spec.rope)
+    )
 
 
 def _stack_loop(spec: Spec) -> Loop:

@@ -86,8 +86,7 @@ class _QkvOp(_BlockOp):
         )
         tensors = cast, *norm, *head_norms, *tables, *of_layers
         keep = self.keeps(tensors)
-        # Only a direct call can return its input, and so add up its two gradients.
-        passes = keep and is_direct and cast is input and input.requires_grad
+        passes = keep and _can_pass_on(input, cast, is_direct)
         results = self.call(
             is_direct, tensors, scalings, norm_options, keep, adds_input=passes,
             head_dim=head_dim, interleaved=bool(interleaved),
@@ -159,6 +158,63 @@ class _QkvOp(_BlockOp):
             skipped, needs[:3], layer_needs[0],
         )  # fmt: skip
         return d_input, d_weight, d_bias, d_q_norm, d_k_norm, None, None, *d_layers
+
+
+class _PackedOp(_BlockOp):
+    """One layer for q, k and v. Its own tensors are the input and its norm's two."""
+
+    name, own_tensors, groups, results, kept = "packed", 3, (1,), 2, 1
+    prefixes = ("qkv_",)
+
+    def __call__(
+        self, is_direct: bool, input: Tensor, layer: tuple, norm: tuple,
+        norm_options: _NormOptions,
+    ) -> tuple:  # fmt: skip
+        """Gives the layer's result and the input."""
+        cast, of_layer, scalings = _as_the_op_takes(
+            self.function, input, norm[0] is not None, [layer]
+        )
+        tensors = cast, *norm, *of_layer
+        keep = self.keeps(tensors)
+        passes = keep and _can_pass_on(input, cast, is_direct)
+        result, passed, _ = self.call(
+            is_direct, tensors, scalings, norm_options, keep, adds_input=passes
+        )
+        return result, passed if passes else input
+
+    def check(self, tensors: Sequence, layers: list, options: _BlockOptions) -> None:
+        input, weight = tensors[0], layers[0].weight
+        checks = _Checks(self.own.module, self.function, input, "qkv_weight", weight)
+        checks.layer("qkv_", layers[0], weight.shape)
+        checks.normed_input(*tensors[1:3])
+
+    def forward(
+        self, tensors: Sequence, linears: list, options: _BlockOptions
+    ) -> tuple:
+        (layer,), input = linears, tensors[0]
+        normed = layer.input(input, options.norm(*tensors[1:3]))
+        out, _, low = _last_layer(layer, normed, None, None, input.shape[:-1])
+        return out, input if options.adds_input else None, low
+
+    def backward(
+        self, grads: Sequence, tensors: Sequence, kept: Sequence, linears: list,
+        options: _BlockOptions, needs: Sequence[bool], layer_needs: list,
+    ) -> tuple:  # fmt: skip
+        (layer,), (low,), input = linears, kept, tensors[0]
+        stages, grad = layer.stages, grads[0]
+        if grad is None:
+            grad = stages.zeros(layer.weights[0], *input.shape[:-1], layer.width)
+        skipped = stages.rows(grads[1]) if options.adds_input else None
+        found = _first_layers_gradients(
+            _LinearGradients(layer, stages.rows(grad)), input,
+            options.norm(*tensors[1:3]), low, skipped, needs, layer_needs[0],
+        )  # fmt: skip
+        return tuple(found)
+
+
+def _can_pass_on(input: Tensor, cast: Tensor, is_direct: bool) -> bool:
+    """Only a direct call can return its input, and so add up its two gradients."""
+    return is_direct and cast is input and input.requires_grad
 
 
 def _check_heads(

@@ -12,7 +12,7 @@ from torch import Tensor
 from kgen.runtime.drivers.linears import _Linear
 from kgen.runtime.drivers.stages import _WIDEST_NORM
 from kgen.runtime.launch.plan import _Module
-from kgen.runtime.torch_ops.autocast import _cast_as_autocast
+from kgen.runtime.torch_ops.autocast import _cast_as_autocast, _is_autocast_on
 from kgen.runtime.torch_ops.checks import _FLOATS, _expect, _expect_own_dtype, _number
 from kgen.runtime.torch_ops.gradients import _needs_gradient
 
@@ -33,7 +33,6 @@ def _as_the_op_takes(
     A layer is its weight and bias, and perhaps lora_a, lora_b, scaling and dropout.
     With --weights, its weight is a tuple with its scales, which then follow the five.
     """
-    is_cast = torch.is_autocast_enabled("cpu" if input.is_cpu else "cuda")
     tensors: list[Any] = []
     scalings: list[float] = []
     masks: list[tuple] = []  # Each after its lora_a and its rate.
@@ -47,12 +46,10 @@ def _as_the_op_takes(
         if dropout and lora_a is not None:
             mask = _dropout_mask(function, masks, input, lora_a, dropout)
             scaling /= 1 - dropout
-        if is_cast and weight is not None:
-            weight = _cast_as_autocast(weight)
         tensors += [weight, bias, lora_a, lora_b, mask, *scales]
         scalings.append(scaling)
     # A norm reads float32 too, in which autocast leaves a model's residual.
-    if is_cast and not is_normed:
+    if not is_normed and _is_autocast_on(input):
         input = _cast_as_autocast(input)
     return input, tensors, scalings
 

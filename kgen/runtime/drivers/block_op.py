@@ -6,7 +6,7 @@ of its scales if it may be quantised. Most of them may be None.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,11 @@ from kgen.runtime.launch.machine import _machine
 from kgen.runtime.launch.plan import _Plan
 from kgen.runtime.launch.running import _run_plan
 from kgen.runtime.launch.stages import _Recipe
+from kgen.runtime.torch_ops.autocast import (
+    _cast_afresh,
+    _cast_as_autocast,
+    _is_autocast_on,
+)
 from kgen.runtime.torch_ops.gradients import _may_train, _refuse_training
 from kgen.runtime.torch_ops.op import _Op
 
@@ -57,6 +62,15 @@ def _settings(options: Sequence) -> tuple:
     """Those of a call's options that a plan depends on, as _BlockOptions names them."""
     _scalings, _eps, _offset, *settings = options
     return tuple(settings)
+
+
+def _is_tall(x: Tensor) -> bool:
+    """Whether a call that trains may cast its weights itself, which is quicker.
+
+    Autocast's casts are shared among calls. But with as many rows as columns, a copy
+    of a weight is no larger than the layer's result.
+    """
+    return x.dim() > 1 and x.numel() >= x.size(-1) ** 2
 
 
 def _first_layers_gradients(
@@ -149,7 +163,7 @@ class _BlockOp:
             module, self.name, schema(self.count, "", self.results + self.kept),
             run=self.run, fake=self.fake, save=self.save,
             derivative=self.differentiate if module.has_backward else refuse,
-            flops=self.flops, results=self.results,
+            flops=self.flops, prepare=self.cast_in_forward, results=self.results,
         )  # fmt: skip
         self.gradients = _Op(
             module, f"{self.name} gradients",
@@ -180,12 +194,27 @@ class _BlockOp:
         norm_options: _NormOptions, keep: bool, *, adds_input: bool = False,
         head_dim: int = 0, interleaved: bool = False, is_read: bool = True,
     ) -> tuple:  # fmt: skip
-        dtype = _dtype_of_products(tensors[0]) if self.own.weights else None
+        input = tensors[0]
+        dtype = _dtype_of_products(input) if self.own.weights else None
         switches = keep, adds_input, head_dim, interleaved, is_read, dtype
+        if _is_autocast_on(input) and not (is_direct and keep and _is_tall(input)):
+            tensors = self.with_weights(_cast_as_autocast, tensors)
         if not is_direct:
             return self.op(tensors, scalings, *norm_options, *switches)
         run = self.op.apply if keep else self.run
         return run(*tensors, scalings, *norm_options, *switches)
+
+    def cast_in_forward(self, arguments: tuple) -> tuple:
+        """Autograd casts each gradient back by itself."""
+        if _is_autocast_on(arguments[0]):
+            return self.with_weights(_cast_afresh, arguments)
+        return arguments
+
+    def with_weights(self, cast: Callable, arguments: tuple) -> tuple:
+        found = list(arguments)
+        for i in self.layer_starts():
+            found[i] = None if found[i] is None else cast(found[i])
+        return tuple(found)
 
     def grouped(self, values: Sequence[Any]) -> list[Sequence[Any]]:
         """Takes one value for each layer."""

@@ -258,7 +258,7 @@ def _take_layers(
 
 def _with_wide_kinds(kernels: dict[str, Any]) -> dict[str, Any]:
     """A block's ops for quantised weights take wide ones too."""
-    of_blocks = [x for x in kernels if x.startswith(("block", "projection", "mlp_"))]
+    of_blocks = [x for x in kernels if re.match("block|packed|projection|mlp_", x)]
     wide = {re.sub("_(fp8|int8|int4|nf4)", "", kind): kind for kind in of_blocks}
     missing = {kind: kernels[by] for kind, by in wide.items() if kind not in kernels}
     return kernels | missing if missing else kernels

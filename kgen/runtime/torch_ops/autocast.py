@@ -19,11 +19,21 @@ def _cast_as_autocast(x: Tensor) -> Tensor:
     return x.to(dtype)
 
 
+def _cast_afresh(x: Tensor) -> Tensor:
+    """As autocast does, but not through its cache."""
+    dtype = torch.get_autocast_dtype("cpu" if x.is_cpu else "cuda")
+    return x if x.dtype == dtype or x.dtype not in _FLOATS else x.to(dtype)
+
+
+def _is_autocast_on(x: Tensor) -> bool:
+    return torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
+
+
 def _autocast(a: Tensor, b: Tensor, other: Any, out_dtype: Any, dtypes: tuple) -> tuple:
     """Casts as torch does, and outside the op, so that gradients are cast back."""
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype, got {out_dtype!r}")
-    if torch.is_autocast_enabled("cpu" if a.is_cpu else "cuda"):
+    if _is_autocast_on(a):
         # torch leaves a call with out_dtype alone. So does this, as far as it can run.
         if not (out_dtype in (a.dtype, torch.float32) and a.dtype == b.dtype in dtypes):
             a, b = _cast_as_autocast(a), _cast_as_autocast(b)

@@ -6,13 +6,15 @@ from blocks import (
     BF16,
     mlp_arguments,
     mlp_by_torch,
+    packed_arguments,
+    packed_by_torch,
     qkv_arguments,
     qkv_by_torch,
     step,
     tables,
     vectors,
 )
-from support import load, load_function, randn
+from support import DEVICE, load, load_function, randn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -90,6 +92,64 @@ def test_autocast_gives_torchs_dtypes(command):
     for name, x in wanted.items():
         assert found[name].dtype == x.dtype
         assert (found[name] - x).float().norm() < x.float().norm() / 50
+
+
+def tall_calls():
+    """Each has more rows than columns, and so casts its own weights."""
+    fp32, norm = {"dtype": torch.float32}, vectors(48, torch.float32, "norm_weight")
+    return {
+        "mlp": (load("mlp").mlp, mlp_arguments((50,), bias=True, **fp32) | norm),
+        "qkv": (load("qkv").qkv, qkv_arguments(length=25, bias=True, **fp32) | norm),
+        "packed": (load("qkv").qkv_packed, packed_arguments((50,), **fp32) | norm),
+    }
+
+
+@pytest.mark.parametrize("name", ["mlp", "qkv", "packed"])
+def test_a_tall_call_under_autocast_is_as_with_weights_that_were_cast(name):
+    function, given = tall_calls()[name]
+    weights = [key for key in given if key.endswith("weight") and key != "norm_weight"]
+
+    def with_casts(**given):
+        return function(**given | {key: given[key].to(BF16) for key in weights})
+
+    def then_changed(**given):
+        """As in torch, backward reads the cast, whatever has become of the weight."""
+        copies = {key: given[key].clone() for key in weights}
+        results = function(**given | copies)
+        for copy in copies.values():
+            copy.detach().zero_()
+        return results
+
+    with torch.autocast(DEVICE, BF16):
+        assert_same_step(with_casts, function, given)
+        assert_same_step(with_casts, then_changed, given)
+
+
+@pytest.mark.parametrize("rows, shared", [(47, 3), (48, 0)])
+def test_only_a_short_call_shares_autocasts_casts(monkeypatch, rows, shared):
+    cached, einsum = [], torch.einsum
+    monkeypatch.setattr(torch, "einsum", lambda *args: cached.append(args) or einsum(*args))
+    with torch.autocast(DEVICE, BF16):
+        given = mlp_arguments((rows,), dtype=torch.float32)
+        step(load_function("mlp"), given | vectors(48, torch.float32, "norm_weight"))
+    assert len(cached) == shared
+
+
+@pytest.mark.slow
+def test_a_packed_layer_compiles_and_counts_torchs_flops():
+    torch.compiler.reset()
+    function, given = load("qkv").qkv_packed, packed_arguments() | vectors(48, BF16, "norm_weight")
+
+    def first(**given):
+        return function(**given)[0]
+
+    assert_same_step(first, torch.compile(first, fullgraph=True, backend="aot_eager"), given)
+    counts = []
+    for each in function, packed_by_torch:
+        with FlopCounterMode(display=False) as counter:
+            step(each, given)
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
 
 
 @each_op

@@ -6,6 +6,8 @@ from blocks import (
     BF16,
     assert_right,
     layer_arguments,
+    packed_arguments,
+    packed_by_torch,
     projection_by_torch,
     qkv_arguments,
     qkv_by_torch,
@@ -122,6 +124,23 @@ def test_the_projection_with_its_residual(rank, norm):
     given = {"input": randn(2, 20, 80), "residual": randn(2, 20, 48)} | vectors(48, BF16, *norm)
     given |= layer_arguments("", 48, 80, BF16, bias=True, rank=rank)
     assert_right(load(LORA).qkv_lora_projection, projection_by_torch, given)
+
+
+@pytest.mark.parametrize("norm", [(), ("norm_weight", "norm_bias")])
+@pytest.mark.parametrize("lead, rank", [((2, 20), 0), ((7,), 8), ((), 0), ((2, 0), 0)])
+def test_one_weight_for_q_k_and_v(lead, rank, norm):
+    given = packed_arguments(lead, rank=rank) | vectors(48, BF16, *norm) | {"centered": True}
+    assert_right(load(LORA).qkv_lora_packed, packed_by_torch, given)
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_only_one_result_of_a_packed_layer_gets_a_gradient(place):
+    def one(function):
+        return lambda **given: function(**given)[place]
+
+    given = packed_arguments() | vectors(48, BF16, "norm_weight")
+    frozen = given.keys() - {"input"} if place else ()
+    assert_right(one(load(QKV).qkv_packed), one(packed_by_torch), given, frozen)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

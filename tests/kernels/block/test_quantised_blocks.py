@@ -8,6 +8,8 @@ from blocks import (
     layer_arguments,
     mlp_arguments,
     mlp_by_torch,
+    packed_arguments,
+    packed_by_torch,
     projection_by_torch,
     qkv_arguments,
     qkv_by_torch,
@@ -85,6 +87,14 @@ def test_qkv_and_its_projection(kind, rows):
     given = {"input": randn(rows, 128), "residual": randn(rows, 72)}
     given |= layer_arguments("", 72, 128, BF16, rank=4)
     check(getattr(module, f"qkv_{kind}_lora_projection"), projection_by_torch, kind, given, [""])
+
+
+@EACH_PATH
+@pytest.mark.parametrize("kind", ["int4", *slow("nf4", "fp8")])
+def test_one_weight_for_q_k_and_v(kind, rows):
+    module = load(f"qkv --weights {kind} --lora")
+    given = packed_arguments((rows,), 128, rank=4) | vectors(128, BF16, "norm_weight")
+    check(getattr(module, f"qkv_{kind}_lora_packed"), packed_by_torch, kind, given, ["qkv_"])
 
 
 def test_a_float32_residual_under_autocast():

@@ -9,6 +9,8 @@ from blocks import (
     layer_arguments,
     mlp_arguments,
     mlp_by_torch,
+    packed_arguments,
+    packed_by_torch,
     projection_by_torch,
     qkv_arguments,
     qkv_by_torch,
@@ -73,6 +75,13 @@ def test_the_projection(rank):
     given |= layer_arguments("", 48, 96, BF16, bias=True, rank=rank)
     module = load("qkv --math int8 --lora")
     assert_as_good_as_its_reference(module, "qkv_lora_projection", projection_by_torch, given)
+
+
+@pytest.mark.parametrize("rank", [0, 8])
+def test_one_weight_for_q_k_and_v(rank):
+    given = packed_arguments(rank=rank) | vectors(48, BF16, "norm_weight")
+    module = load("qkv --math int8 --lora")
+    assert_as_good_as_its_reference(module, "qkv_lora_packed", packed_by_torch, given)
 
 
 @pytest.mark.slow

@@ -1,7 +1,9 @@
 """The calls that adopt's patch writes compute what the lines did that they replace."""
 
 import copy
+import gc
 import sys
+import weakref
 
 import pytest
 import torch
@@ -187,6 +189,17 @@ class Packed(nn.Module):
         return self.drop(x)
 
 
+class Reshaped(Packed):
+    """As in timm. It calls the layer twice, and changes each result in place."""
+
+    def forward(self, x, factor=1.0):
+        found = []
+        for each in factor, 3.0:
+            found.append(self.qkv(x).mul_(each).reshape(2, 6, 4, 8))
+        q, _, k, v = sum(found).unbind(2)
+        return self.out(attend(q.repeat(1, 1, 2), k, v))
+
+
 class Apart(nn.Module):
     def __init__(self):
         super().__init__()
@@ -241,6 +254,7 @@ def bare_norm(x):
     ("attention", "bypassed"),
     [
         (Packed, "qkv out"),
+        (Reshaped, "qkv out"),
         (Apart, "q k v out"),
         (Gated, "out"),
         (Shadowing, "out"),
@@ -323,6 +337,9 @@ CHANGES = {
         lambda *x: -x[2]
     ),
     "dropout": lambda norm, branch: setattr(last(branch, nn.Dropout), "p", 0.5),
+    "no bias": lambda norm, branch: setattr(last(branch, nn.Linear), "bias", None),
+    "a new weight": lambda norm, branch: setattr(norm, "weight", nn.Parameter(2 * norm.weight)),
+    "a new layer": lambda norm, branch: replace_last_layer(branch),
 }
 
 
@@ -337,6 +354,35 @@ def test_by_default_half_a_block_with_a_layer_norm_needs_many_rows(fused, norm, 
 
 def last(module, cls):
     return [x for x in module.modules() if isinstance(x, cls)][-1]
+
+
+def replace_last_layer(branch):
+    owner, name = (branch.net, "2") if isinstance(branch, Wrapper) else (branch, "out")
+    new = copy.deepcopy(owner.get_submodule(name))
+    new.weight.data *= -1
+    owner.add_module(name, new)
+
+
+@pytest.mark.parametrize("branch", [Wrapper, Packed])
+def test_a_branch_may_follow_several_norms(fused, branch):
+    model = shaken(nn.ModuleList([nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH), branch()]))
+
+    def compute(x):
+        for norm in model[0], model[1], model[0]:
+            x = fused.residual(norm, model[2])(x)
+        return x
+
+    assert compared(model, compute).fused.total() == 3
+
+
+@pytest.mark.parametrize("branch", [Wrapper, Packed])
+def test_half_a_block_is_freed_with_its_model(fused, branch):
+    model = shaken(nn.ModuleList([nn.LayerNorm(WIDTH), branch()]))
+    report = compared(model, lambda x, model=model: fused.residual(*model)(x))
+    weights = [*map(weakref.ref, model.parameters())]
+    del model
+    gc.collect()
+    assert report.fused and not any(weight() is not None for weight in weights)
 
 
 @pytest.mark.parametrize("branch", [Wrapper, Packed])

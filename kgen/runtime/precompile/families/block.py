@@ -1,7 +1,8 @@
 """The ops of a block
 
 M counts the tokens, and K is the model's width. N is the inner width of an MLP, or
-all heads of q together.
+all heads of q together. For a packed weight it is that weight's height, and the
+projection is then taken to be square.
 """
 
 import argparse
@@ -26,7 +27,8 @@ class _BlockFamily(_PlainFamily):
     functions: dict[str, tuple[list[str], list[str]]]
     usual: Sequence[str]  # The optional tensors of a Llama.
     switches: Sequence[str]  # The keywords that choose other kernels.
-    rope: str  # The function for RoPE alone, if the module has one.
+    packed: str  # The function for one weight of q, k and v, if the module has one.
+    rope: str  # Likewise that for RoPE alone.
 
     # Its flags.
     given: Sequence[str] = ()
@@ -40,12 +42,8 @@ class _BlockFamily(_PlainFamily):
     def choices(self) -> list[str]:
         required = {name for names, _ in self.functions.values() for name in names}
         optional = [name for name in self.facts.inputs if name not in required]
-        return [
-            *optional,
-            *self.switches,
-            "rope" if self.rope else "ungated",
-            "nothing",
-        ]
+        forms = ["packed", "rope"] if self.rope else ["ungated"]
+        return [*optional, *self.switches, *forms, "nothing"]
 
     @property
     def own_flags(self) -> list[str]:
@@ -90,8 +88,9 @@ class _BlockFamily(_PlainFamily):
         return _BlockFamily.with_flags(self, [*given, *adapters], **kept | sizes)
 
     def requests(self, request: _Request) -> Iterable[_Request]:
-        size = self.for_row(request.row).head_dim
-        if "head_dim" in self.own_flags and not size:
+        family = self.for_row(request.row)
+        size, is_packed = family.head_dim, "packed" in family.given
+        if "head_dim" in self.own_flags and not (size or is_packed):
             raise ValueError("head_dim must be 1 or more. Give --head-dim")
         if size and any(n % size for n in request.shape["N"]):
             raise ValueError(f"N must be a multiple of head_dim, {size}")
@@ -116,7 +115,10 @@ class _BlockFamily(_PlainFamily):
         return call
 
     def block_calls(self, sample: _Sample) -> Iterable[_SampleCall]:
+        left_out = self.facts.function if "packed" in self.given else self.packed
         for function, (required, taken) in self.functions.items():
+            if function == left_out:
+                continue
             names = [*required, *(name for name in self.given if name in taken)]
             call = self.call(function, names, sample)
             if "residual" in names and "gate_weight" in names:  # It is the input.
@@ -137,6 +139,8 @@ class _BlockFamily(_PlainFamily):
         sizes = sample.sizes | {"1": 1, "R": self.rank, "D": self.head_dim}
         sizes["V"] = self.kv_heads * self.head_dim or sizes["N"]
         sizes["P"] = self.rotated or self.head_dim
+        if "packed" in self.given and function != self.packed:
+            sizes["N"] = sizes["K"]
         axes = self.facts.operands | self.facts.inputs
         call = _SampleCall({}, {}, function)
         for name in names:

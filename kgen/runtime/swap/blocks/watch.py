@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kgen.runtime.swap.calls import _Swap
 from kgen.runtime.swap.layers import _EVERY_MODULE, _is_idle, _variable
 from kgen.runtime.swap.reads import _Mark, _Reads, _snapshot
 
@@ -97,3 +98,22 @@ class _Watch:
         except (RuntimeError, ValueError):  # A setting has become a tensor.
             return False
         return all(map(_is_idle, self.hooks)) and self.now() == self.seen
+
+
+def _recall_gathered(swap: _Swap, module: Any, key: Any) -> Any:
+    """What was kept under this key, or None if the module has changed since."""
+    for earlier_key, watch, calls in swap.examined.get(module, ()):
+        if earlier_key == key and watch.finds_no_change():
+            return calls
+    return None
+
+
+def _keep_gathered(
+    swap: _Swap, module: Any, key: Any, calls: Any, parts: Sequence[Any],
+    reads: Sequence[tuple[Any, _Reads]],
+) -> None:  # fmt: skip
+    """`calls` depend on these parts and reads, and must not hold the module."""
+    watch = _Watch(module, parts, reads, forget=lambda _: swap.examined.clear())
+    if watch.is_reliable:  # A trainer may turn its adapters off in each step.
+        earlier = swap.examined.get(module, ())
+        swap.examined[module] = (key, watch, calls), *earlier[:2]

@@ -23,7 +23,6 @@ class _BranchForm(NamedTuple):
     """All its names are of the branch's children."""
 
     first: tuple[str, ...]  # They alone read the input.
-    is_cut: bool  # Whether there is one of those, whose result is only split.
     last: tuple[str, ...]  # The result passes through these, the last one first.
     is_wrapper: bool  # Whether it is one call of one child.
 
@@ -122,15 +121,6 @@ class _BranchSource:
                 return []
         return sorted(calls, key=lambda call: (call.lineno, call.col_offset))
 
-    def is_only_cut(self, node: Any) -> bool:
-        match self.parents[node]:
-            case ast.Attribute(_, "split" | "chunk") as method:
-                return getattr(self.parents[method], "func", None) is method
-            case ast.Assign([ast.Name(name) as target]):
-                others = [x for x in self.uses(name) if x is not target]
-                return len(others) == 1 and self.is_only_cut(others[0])
-        return False
-
     def last_children(self) -> Iterator[str]:
         *statements, end = self.function.body
         returns = [x for x in self.parents if isinstance(x, ast.Return)]
@@ -150,11 +140,10 @@ class _BranchSource:
     def form(self) -> _BranchForm:
         calls, last = self.first_calls(), tuple(self.last_children())
         first = tuple(filter(None, map(self.child_called, calls)))
-        is_cut = len(calls) == 1 and self.is_only_cut(calls[0])
         *before, end = self.function.body
         is_alone = all(isinstance(getattr(x, "value", x), ast.Constant) for x in before)
         is_wrapper = is_alone and calls == [getattr(end, "value", None)]
-        return _BranchForm(first, is_cut, last, is_wrapper and first == last)
+        return _BranchForm(first, last, is_wrapper and first == last)
 
 
 @functools.lru_cache(maxsize=256)

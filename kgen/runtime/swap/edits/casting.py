@@ -61,6 +61,13 @@ def _as_plain_layer(layer: Any, dtype: torch.dtype) -> Any:
     return _shell(nn.Linear, layer, _parameters=cast)
 
 
+def _has_casting_layers(module: Any) -> bool:
+    return any(map(_is_casting, module._modules.values()))
+
+
 def _with_plain_layers(module: Any, dtype: torch.dtype) -> Any:
+    """The module itself, if it has no casting layer."""
+    if not _has_casting_layers(module):
+        return module
     children = {name: _as_plain_layer(x, dtype) for name, x in module._modules.items()}
     return _shell(type(module), module, _modules=children)

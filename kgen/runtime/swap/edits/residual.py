@@ -1,20 +1,19 @@
 """Half a block: x + branch(norm(x))
 
 An MLP is one call of `mlp`. An attention's own forward runs on a view of it, in which
-its first layers are `qkv` with the norm, and its last layer adds the residual.
+its first layers are one call with the norm, and its last layer adds the residual.
 """
 
 import functools
-import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kgen.runtime.swap.blocks.gathering import _gather_mlp, _Gathered, _holder
-from kgen.runtime.swap.blocks.reading import _NormAt
+from kgen.runtime.swap.blocks.gathering import _Gathered, _MlpLayers
+from kgen.runtime.swap.blocks.watch import _keep_gathered, _recall_gathered
 from kgen.runtime.swap.calls import (
     _FEW_ROWS,
     _MIXED_DTYPES,
@@ -22,12 +21,16 @@ from kgen.runtime.swap.calls import (
     _has_few_rows,
 )
 from kgen.runtime.swap.edits.branches import _branch_form, _BranchForm
-from kgen.runtime.swap.edits.casting import (
-    _as_plain_layer,
-    _is_casting,
-    _with_plain_layers,
+from kgen.runtime.swap.edits.casting import _has_casting_layers, _with_plain_layers
+from kgen.runtime.swap.edits.functions import _probe_norm, _probed
+from kgen.runtime.swap.edits.halves import (
+    _changes_nothing,
+    _FirstNorm,
+    _gather_attention_half,
+    _gather_mlp_half,
+    _InPlaceOf,
+    _RoundAnAttention,
 )
-from kgen.runtime.swap.edits.functions import _KnownNorm, _probe_norm, _probed
 from kgen.runtime.swap.edits.serving import _Serving
 from kgen.runtime.swap.install import _owner_of
 from kgen.runtime.swap.layers import _own_forward, _watcher
@@ -35,27 +38,13 @@ from kgen.runtime.swap.sites.site import _NEW_FORWARD, _OTHER_ARGUMENTS, _rows_a
 from kgen.runtime.swap.sites.whole_mlp import _WholeMlp
 from kgen.runtime.swap.view import _View
 
-_OTHER_NORM = "its norm is none that swap knows, or has a hook"
 _OTHER_BRANCH = "it is in no plain MLP without dropout, and in no usual attention"
-_QKV_PREFIXES = "q_", "k_", "v_"
 _CASTING_MLPS: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # Their sites.
-
-
-@functools.cache
-def _ones(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.ones(width, dtype=dtype, device=device)
 
 
 def _rows_for_a_half(width: int, is_centered: bool) -> int:
     """With LayerNorm a block is few of torch's ops, which the host runs faster."""
     return _rows_at(width, 7168) if is_centered else 0
-
-
-def _changes_nothing(module: Any) -> bool:
-    if type(module) not in (nn.Identity, nn.Dropout) or _watcher(module):
-        return False
-    return type(module) is nn.Identity or not (module.training and module.p)
 
 
 def _inside_wrappers(branch: Any) -> Any:
@@ -67,41 +56,44 @@ def _inside_wrappers(branch: Any) -> Any:
     return branch if inner is None else _inside_wrappers(inner)
 
 
+def _mlp_site(module: Any, x: Tensor) -> _WholeMlp | None:
+    if owner := _owner_of(module):
+        return owner.site if isinstance(owner.site, _WholeMlp) else None
+    if not _has_casting_layers(module):
+        return None
+    if module not in _CASTING_MLPS:
+        plain = _with_plain_layers(module, x.dtype)
+        _CASTING_MLPS[module] = _WholeMlp.find(plain, x.itemsize)
+    return _CASTING_MLPS[module]
+
+
 class _HalfBlock:
     """One call."""
 
     def __init__(
         self, serving: _Serving, norm: Callable, branch: Any, after: Any, x: Tensor
     ) -> None:
-        self.serving, self.norm, self.branch = serving, norm, branch
-        self.x = self.skip = x  # qkv gives the residual a tensor of its own.
+        self.serving, self.swap, self.branch = serving, serving.swap, branch
+        self.x = self.skip = x  # The first call gives the residual a tensor of its own.
         self.after = None if _changes_nothing(after) else after
-        self.known: _KnownNorm | None = _probed(norm, _probe_norm, x.shape[-1])
-        self.norm_at = self.known and _NormAt("", self.known.kind)
+        self.norm = _FirstNorm(norm, _probed(norm, _probe_norm, x.shape[-1]), x)
         self.has_added = False
 
     def __call__(self, unfused: Callable, args: tuple, kwargs: dict) -> Tensor:
         """`unfused` is the branch, or its forward if the program calls that itself."""
         inner = self.branch if args or kwargs else _inside_wrappers(self.branch)
-        owner, plain = _owner_of(inner), inner
-        site = owner and owner.site
-        if not owner and any(map(_is_casting, inner.children())):
-            plain = _with_plain_layers(inner, self.x.dtype)
-            if inner not in _CASTING_MLPS:
-                _CASTING_MLPS[inner] = _WholeMlp.find(plain, self.x.itemsize)
-            site = _CASTING_MLPS[inner]
-        if isinstance(site, _WholeMlp):
-            result = self.as_mlp(plain, site, bool(args or kwargs))
+        if site := _mlp_site(inner, self.x):
+            result = self.as_mlp(inner, site, bool(args or kwargs))
         else:
             result = self.as_attention(args, kwargs)
         if result is None:
-            result = unfused(self.norm(self.x), *args, **kwargs)
+            result = unfused(self.norm.function(self.x), *args, **kwargs)
         if self.has_added:
             return result
         return self.skip + (result if self.after is None else self.after(result))
 
     def flaw(self, module: Any) -> str | None:
-        is_centered = self.known is not None and self.known.kind.centered
+        is_centered = self.norm.known is not None and self.norm.known.kind.centered
         limit = _rows_for_a_half(max(self.x.shape[-1], 1), is_centered)
         if _has_few_rows(self.x, self.serving.limit(limit)):
             return _FEW_ROWS
@@ -111,30 +103,54 @@ class _HalfBlock:
         reason = _watcher(module)
         return reason and f"its branch {reason}"
 
-    def with_norm(self, call: _Gathered) -> _Gathered:
-        if self.known is None:
-            call.reason = call.reason or _OTHER_NORM
+    def key(self, module: Any, shape: _MlpLayers | _BranchForm) -> tuple:
+        """What the gathered calls depend on, beside the branch's children."""
+        x, norm = self.x, self.norm
+        of_input = x.dim(), x.shape[-1], x.dtype, x.device
+        of_branch = shape, module.training, self.after is None
+        return *of_input, *of_branch, id(norm.function), norm.known
+
+    def parts(self, children: Iterable[Any]) -> list[nn.Module]:
+        modules = [
+            x for x in (*children, self.norm.function) if isinstance(x, nn.Module)
+        ]
+        return [part for module in modules for part in module.modules()]
+
+    def mlp_call(self, mlp: Any, layers: _MlpLayers) -> _Gathered:
+        key = self.key(mlp, layers)
+        if call := _recall_gathered(self.swap, mlp, key):
             return call
-        ones = _ones(self.x.shape[-1], self.x.dtype, self.x.device)
-        call.weights["norm_weight"] = {"ones": ones}, "ones"
-        keywords = "norm_weight", "norm_bias"
-        for keyword, name in zip(keywords, self.known.vectors, strict=False):
-            call.weights[keyword] = _holder(self.norm, name), name
+        plain = _with_plain_layers(mlp, self.x.dtype)
+        call = _gather_mlp_half(plain, layers, self.norm)
+        if plain is mlp and not call.reason:  # Or it holds this call's own casts.
+            parts, reads = self.parts(mlp.children()), [(mlp, layers.reads)]
+            _keep_gathered(self.swap, mlp, key, call, parts, reads)
         return call
 
     def as_mlp(self, mlp: Any, site: _WholeMlp, has_more: bool) -> Tensor | None:
-        layers, swap = site.layers[int(mlp.training)], self.serving.swap
-        call = self.with_norm(_gather_mlp(mlp, layers, self.norm_at))
+        layers, call = site.layers[int(mlp.training)], None
         reason = _OTHER_ARGUMENTS if has_more else self.flaw(mlp)
         if _own_forward(mlp) is not site.forward:
             reason = _NEW_FORWARD
-        reason = reason or call.obstacle(swap, self.x)
-        if not reason and mlp._modules[layers.down].out_features != self.x.shape[-1]:
-            reason = "its branch changes the width"
-        if self.serving.decide(self.branch, call.kind, reason):
+        if not reason:
+            call = self.mlp_call(mlp, layers)
+            reason = call.obstacle(self.swap, self.x)
+        if self.serving.decide(self.branch, layers.kind, reason):
             return None
+        call = call or self.mlp_call(mlp, layers)  # In a checkpoint's second run.
         self.has_added = self.after is None
-        return call.run(swap, self.x, residual=self.x if self.has_added else None)
+        return call.run(self.swap, self.x, residual=self.x if self.has_added else None)
+
+    def attention_calls(self, form: _BranchForm) -> _RoundAnAttention:
+        branch, key = self.branch, self.key(self.branch, form)
+        if calls := _recall_gathered(self.swap, branch, key):
+            return calls
+        plain = _with_plain_layers(branch, self.x.dtype)
+        calls = _gather_attention_half(plain, form, self.norm, self.after is not None)
+        if plain is branch and not any(x and x.call.reason for x in calls[:2]):
+            parts = self.parts(map(branch._modules.get, form.first + form.last))
+            _keep_gathered(self.swap, branch, key, calls, parts, reads=())
+        return calls
 
     def as_attention(self, args: tuple, kwargs: dict) -> Tensor | None:
         forward = _own_forward(self.branch)
@@ -143,101 +159,43 @@ class _HalfBlock:
         first: dict[str, Any] = {}
         last: dict[str, Any] = {}
         if form and not reason:
-            (first, early), (last, late) = self.first(form), self.last(form)
-            reason = None if first or last else early or late or _OTHER_BRANCH
+            calls = self.attention_calls(form)
+            early = calls.first and calls.first.call.obstacle(self.swap, self.x)
+            late = calls.last and calls.last.call.obstacle(self.swap, self.x)
+            if calls.first and not early:
+                first = self.first_layers(calls.first)
+            if calls.last and not late:
+                last = self.last_layer(calls.last)
+            if not (first or last):
+                reason = early or late or calls.reason or _OTHER_BRANCH
         if self.serving.decide(self.branch, "attention", reason):
             return None
-        x = self.x if first else self.norm(self.x)  # The first layers apply the norm.
+        x = self.x if first else self.norm.function(self.x)  # Or they apply the norm.
         return forward(_View(self.branch, first | last), x, *args, **kwargs)
 
-    def layer(self, name: str) -> Any:
-        return _as_plain_layer(self.branch._modules.get(name), self.x.dtype)
+    def first_layers(self, first: _InPlaceOf) -> dict[str, Callable]:
+        """What stands for each. The first that is called makes all their results."""
+        results: dict[str, Tensor] = {}
 
-    def first(self, form: _BranchForm) -> tuple[dict[str, Any], str | None]:
-        """What stands for the first layers, or else why nothing does."""
-        if self.x.dim() != 3 or not (form.is_cut or len(form.first) == 3):
-            return {}, None
-        layers = {name: self.layer(name) for name in form.first}
-        call = self.qkv([*layers.values()], None)
-        if reason := call.obstacle(self.serving.swap, self.x):
-            return {}, reason
-        if form.is_cut:
-            return {form.first[0]: lambda _: _Uncut(self, *layers.values())}, None
-        # The op takes q first, and k and v, which are alike, in either order.
-        heights = {name: layer.out_features for name, layer in layers.items()}
-        names = sorted(heights, key=lambda x: [*heights.values()].count(heights[x]))
-        ordered = [heights[name] for name in names]
-        if not _head_size(ordered):
-            return {}, None
+        def layer(name: str, _: Tensor) -> Tensor:
+            if name not in results:
+                *found, self.skip = first.call.run(self.swap, self.x)
+                if len(found) == 3:
+                    found = [heads.transpose(1, 2).flatten(2) for heads in found]
+                results.update(zip(first.names, found, strict=True))
+            return results.pop(name)
 
-        @functools.cache
-        def results() -> dict[str, Tensor]:
-            found = self.run_qkv([layers[name] for name in names], ordered)
-            return dict(zip(names, found, strict=True))
+        return {name: functools.partial(layer, name) for name in first.names}
 
-        return {name: lambda _, name=name: results()[name] for name in names}, None
-
-    def qkv(self, layers: list, heights: Any) -> _Gathered:
-        call = _Gathered("block", self.norm_at)
-        if len(layers) == 1:
-            call.add_layer(layers[0], _QKV_PREFIXES, heights)
-        else:
-            for layer, prefix in zip(layers, _QKV_PREFIXES, strict=True):
-                call.add_layer(layer, (prefix,))
-        return self.with_norm(call)
-
-    def run_qkv(self, layers: list, heights: list[int]) -> tuple[Tensor, ...]:
-        options = {"head_dim": _head_size(heights), "return_input": True}
-        call = self.qkv(layers, heights)
-        *heads, self.skip = call.run(self.serving.swap, self.x, **options)
-        return tuple(each.transpose(1, 2).flatten(2) for each in heads)
-
-    def last(self, form: _BranchForm) -> tuple[dict[str, Any], str | None]:
-        """What stands for the last layer, or else why nothing does."""
-        children = self.branch._modules
-        names = [name for name in form.last if not _changes_nothing(children.get(name))]
-        if not names or names[0] in form.first:
-            return {}, None
-        layer = self.layer(names[0])
-        if self.after is not None or type(layer) is nn.Dropout:
-            return {}, "a dropout comes before its residual"
-        call, swap = _Gathered("projection"), self.serving.swap
-        call.add_layer(layer, ("",))
-        if reason := call.obstacle(swap, self.x):
-            return {}, reason
+    def last_layer(self, last: _InPlaceOf) -> dict[str, Callable]:
+        (name,), call = last.names, last.call
 
         def project(mixed: Tensor) -> Tensor:
+            layer = self.branch._modules[name]
             shape = *mixed.shape[:-1], layer.out_features
-            if shape != self.x.shape or call.obstacle(swap, mixed):
-                return children[names[0]](mixed)
+            if shape != self.x.shape or call.obstacle(self.swap, mixed):
+                return layer(mixed)
             self.has_added = True
-            return call.run(swap, mixed, residual=self.skip)
+            return call.run(self.swap, mixed, residual=self.skip)
 
-        return {names[0]: project}, None
-
-
-def _head_size(heights: Sequence[int]) -> int:
-    """Any will do, since the heads are joined again. 0 if qkv cannot take these."""
-    if len(heights) != 3 or heights[1] != heights[2] or not all(heights):
-        return 0
-    size = math.gcd(*heights, 64)
-    return size if size > 1 else 0
-
-
-class _Uncut:
-    """For one layer that holds q, k and v. The source shows that it is only cut."""
-
-    def __init__(self, half: _HalfBlock, layer: Any) -> None:
-        self.half, self.layer = half, layer
-
-    def cut(self, method: Callable, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        half = self.half
-        whole = torch.empty(*half.x.shape[:2], self.layer.out_features, device="meta")
-        parts = method(whole, *args, **kwargs)
-        heights = [part.shape[2] for part in parts]
-        if sum(heights) == whole.shape[2] and _head_size(heights):
-            return half.run_qkv([self.layer], heights)
-        return method(self.layer(half.norm(half.x)), *args, **kwargs)
-
-    split = functools.partialmethod(cut, Tensor.split)
-    chunk = functools.partialmethod(cut, Tensor.chunk)
+        return {name: project}

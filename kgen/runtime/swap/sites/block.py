@@ -28,7 +28,7 @@ from kgen.runtime.swap.blocks.trace import (
     _parameters_of,
     _plain_forward,
 )
-from kgen.runtime.swap.blocks.watch import _Watch
+from kgen.runtime.swap.blocks.watch import _keep_gathered, _recall_gathered
 from kgen.runtime.swap.calls import _FEW_ROWS, _has_few_rows, _Swap
 from kgen.runtime.swap.install import _owner_of
 from kgen.runtime.swap.layers import _own_forward, _Unfit, _variable
@@ -112,15 +112,11 @@ class _Block(_Site):
         """As the block's children are now."""
         if torch.compiler.is_dynamo_compiling():
             return self.gather(module)
-        earlier = swap.examined.get(module, ())
-        for training, watch, calls in earlier:
-            if training == module.training and watch.finds_no_change():
-                return calls
+        if calls := _recall_gathered(swap, module, module.training):
+            return calls
         calls = self.gather(module)
         if not any(call and call.reason for call in calls):
-            watch = self.watch(module, forget=lambda _: swap.examined.clear())
-            if watch.is_reliable:  # A trainer may turn its adapters off in each step.
-                swap.examined[module] = (module.training, watch, calls), *earlier[:2]
+            _keep_gathered(swap, module, module.training, calls, *self.watched(module))
         return calls
 
     def gather(self, module: Any) -> _Calls:
@@ -131,14 +127,15 @@ class _Block(_Site):
         mlp = layers and _gather_second_half(module, halves.second, layers)
         return _Calls(qkv, projection, mlp)
 
-    def watch(self, module: Any, forget: Callable) -> _Watch:
+    def watched(self, module: Any) -> tuple[list, list]:
+        """The parts and the reads that its calls depend on."""
         mode = int(module.training)
         halves, layers = self.halves[mode], self.mlps[mode]
         mlp, reads = module._modules[halves.second.mlp], [(module, halves.reads)]
         children = [x for x in module.children() if layers or x is not mlp]
         parts = [part for child in children for part in child.modules()]
         reads += [(mlp, layers.reads)] if layers else []
-        return _Watch(module, parts, reads, forget)
+        return parts, reads
 
     def bind(self, args: tuple, kwargs: dict) -> dict[str, Any] | None:
         """The value of each parameter, and the other keywords in an entry of theirs."""
