@@ -95,6 +95,21 @@ def packed(module):
     infer_and_train(call)
 
 
+def under_autocast(module):
+    wide = partial(new, dtype=torch.float32)
+    x, weights = wide(2 * M, K), (wide(N, K), wide(N, K), wide(K, N))
+    call = partial(module.mlp, x, *weights, norm_weight=wide(K), residual=x)
+    infer_and_train(torch.autocast("cpu", torch.bfloat16)(call))
+
+
+def test_a_row_describes_a_call_that_casts_its_weights(apart, tmp_path):
+    rows = f"m,n,k,given\n{2 * M},{N},{K},norm_weight residual autocast\n"
+    (table := tmp_path / "cases.csv").write_text(rows)
+    wanted = apart(launched, "mlp_bf16", under_autocast)
+    found = apart(planned, "mlp_bf16", [], cases=table, gpu="h100", backward=True)
+    assert wanted and set(wanted) <= set(found)
+
+
 def rope(module):
     q, k = (new(4, 50, heads, HEAD).transpose(1, 2) for heads in (N // HEAD, 2))
     cos = new(1, 50, HEAD, trains=False)

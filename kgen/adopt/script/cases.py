@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kgen.adopt.blocks import head_sizes, optional_tensors
@@ -31,6 +32,9 @@ def case_of(kind: str, given: Mapping[str, Any]) -> Case | None:
 def _of_a_block(tensors: dict[str, Tensor], given: Mapping[str, Any]) -> Case:
     words = [name for name in optional_tensors(tensors) if name != "input"]
     words += ["centered"] if given.get("centered") else []
+    input = tensors["input"]
+    if input.dtype == torch.float32 and torch.is_autocast_enabled(input.device.type):
+        words.append("autocast")
     if "q_weight" in tensors:
         size, (height, width) = given["head_dim"], tensors["q_weight"].shape
         words += ["bias"] if "q_bias" in tensors else []  # The projection is taken to be alike.

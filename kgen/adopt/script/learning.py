@@ -13,7 +13,7 @@ from kgen.adopt.script.source import Edit
 from kgen.adopt.sites import Findings
 from kgen.runtime.swap.edits.residual import _rows_for_a_half
 from kgen.runtime.swap.logits import _rows_for_a_loss
-from kgen.runtime.swap.sites.mlp import _rows_for_an_mlp
+from kgen.runtime.swap.sites.mlp import _rows_for_one_activation
 
 
 @dataclass
@@ -53,7 +53,7 @@ def rows_needed(outcome: Outcome) -> int:
         if case and case.k and kind.endswith("loss"):
             limits.append(_rows_for_a_loss(case.n, case.k))
         elif case and case.k and kind.startswith("linear_"):
-            limits.append(_rows_for_an_mlp(kind, case.k))
+            limits.append(_rows_for_one_activation(case.k))
         elif case and case.k and kind.startswith(("block", "mlp_")):
             limits.append(_rows_for_a_half(case.k, "centered" in (case.given or "").split()))
     return min(limits, default=0)

@@ -5,8 +5,9 @@ of its scales if it may be quantised. Most of them may be None.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,16 +22,18 @@ from kgen.runtime.drivers.linears import (
     _Linears,
     _reads_input,
 )
+from kgen.runtime.drivers.own_casts import (
+    _as_if_cast,
+    _cast_layers,
+    _may_cast_itself,
+    _parts_of_cast,
+)
 from kgen.runtime.drivers.stages import _BlockKernels, _Norm, _Stages
 from kgen.runtime.launch.machine import _machine
 from kgen.runtime.launch.plan import _Plan
 from kgen.runtime.launch.running import _run_plan
 from kgen.runtime.launch.stages import _Recipe
-from kgen.runtime.torch_ops.autocast import (
-    _cast_afresh,
-    _cast_as_autocast,
-    _is_autocast_on,
-)
+from kgen.runtime.torch_ops.autocast import _cast_as_autocast, _is_autocast_on
 from kgen.runtime.torch_ops.gradients import _may_train, _refuse_training
 from kgen.runtime.torch_ops.op import _Op
 
@@ -40,7 +43,8 @@ _LAYER = 5  # The tensors of a layer, without its scales.
 # In a call of an op these follow the tensors.
 _BLOCK_OPTIONS_SCHEMA = (
     "float[] scalings, float eps, float offset, bool centered, bool keep, "
-    "bool adds_input, int head_dim, bool interleaved, bool is_read, ScalarType? dtype"
+    "bool adds_input, int head_dim, bool interleaved, bool is_read, bool casts, "
+    "ScalarType? dtype"
 )
 
 
@@ -51,7 +55,8 @@ class _BlockOptions(NamedTuple):
     head_dim: int  # This and the next are for qkv.
     interleaved: bool
     is_read: bool  # Whether anything will read the result.
-    dtype: Any  # That of the products, if the weights may be quantised.
+    casts: bool  # Whether the op casts its weights, which are float32.
+    dtype: Any  # That of the products, if the weights are cast or may be quantised.
     pair: tuple[bool, bool] = (False, True)  # As _pair_in_memory says.
 
     def norm(self, weight: Any, bias: Any) -> _Norm | None:
@@ -62,15 +67,6 @@ def _settings(options: Sequence) -> tuple:
     """Those of a call's options that a plan depends on, as _BlockOptions names them."""
     _scalings, _eps, _offset, *settings = options
     return tuple(settings)
-
-
-def _is_tall(x: Tensor) -> bool:
-    """Whether a call that trains may cast its weights itself, which is quicker.
-
-    Autocast's casts are shared among calls. But with as many rows as columns, a copy
-    of a weight is no larger than the layer's result.
-    """
-    return x.dim() > 1 and x.numel() >= x.size(-1) ** 2
 
 
 def _first_layers_gradients(
@@ -130,7 +126,7 @@ def _before_last_norm(
         vectors = stages.norm_gradients(grad, unnormed, norm, d_unnormed, needs)
         grad = d_unnormed
     elif grad.dtype != dtype:
-        grad = stages.copy(grad, dtype)
+        grad = stages.fill(stages.empty(grad, *grad.shape, dtype=dtype), grad)
     return _LinearGradients(layer, grad), *vectors
 
 
@@ -150,6 +146,7 @@ class _BlockOp:
         self.own, self.function, module = own, function, own.module
         self.layer_size = _LAYER + (own.weights.scale_tensors if own.weights else 0)
         self.count = self.own_tensors + sum(self.groups) * self.layer_size
+        self.weight_places = slice(self.own_tensors, self.count, self.layer_size)
         self.saved = self.results + self.count + self.kept  # What backward takes.
         found = self.own_tensors + 4 * len(self.groups)  # And what it gives.
 
@@ -163,7 +160,7 @@ class _BlockOp:
             module, self.name, schema(self.count, "", self.results + self.kept),
             run=self.run, fake=self.fake, save=self.save,
             derivative=self.differentiate if module.has_backward else refuse,
-            flops=self.flops, prepare=self.cast_in_forward, results=self.results,
+            flops=self.flops, train=self.train, results=self.results,
         )  # fmt: skip
         self.gradients = _Op(
             module, f"{self.name} gradients",
@@ -194,26 +191,23 @@ class _BlockOp:
         norm_options: _NormOptions, keep: bool, *, adds_input: bool = False,
         head_dim: int = 0, interleaved: bool = False, is_read: bool = True,
     ) -> tuple:  # fmt: skip
-        input = tensors[0]
-        dtype = _dtype_of_products(input) if self.own.weights else None
-        switches = keep, adds_input, head_dim, interleaved, is_read, dtype
-        if _is_autocast_on(input) and not (is_direct and keep and _is_tall(input)):
-            tensors = self.with_weights(_cast_as_autocast, tensors)
+        input, is_wide, casts = tensors[0], not self.own.weights, False
+        if _is_autocast_on(input):
+            weights = tensors[self.weight_places]
+            casts = is_direct and keep and is_wide and _may_cast_itself(input, weights)
+            if not casts:
+                cast = [x if x is None else _cast_as_autocast(x) for x in weights]
+                tensors = self.with_weights(tensors, cast)
+        dtype = None if is_wide and not casts else _dtype_of_products(input)
+        switches = keep, adds_input, head_dim, interleaved, is_read, casts, dtype
         if not is_direct:
             return self.op(tensors, scalings, *norm_options, *switches)
         run = self.op.apply if keep else self.run
         return run(*tensors, scalings, *norm_options, *switches)
 
-    def cast_in_forward(self, arguments: tuple) -> tuple:
-        """Autograd casts each gradient back by itself."""
-        if _is_autocast_on(arguments[0]):
-            return self.with_weights(_cast_afresh, arguments)
-        return arguments
-
-    def with_weights(self, cast: Callable, arguments: tuple) -> tuple:
+    def with_weights(self, arguments: Sequence, weights: Sequence) -> tuple:
         found = list(arguments)
-        for i in self.layer_starts():
-            found[i] = None if found[i] is None else cast(found[i])
+        found[self.weight_places] = weights
         return tuple(found)
 
     def grouped(self, values: Sequence[Any]) -> list[Sequence[Any]]:
@@ -251,15 +245,31 @@ class _BlockOp:
         tensors = tensors[len(grads) :]
         layers = self.as_if_wide(tensors, options.dtype)
         if needs is None:
-            self.check(tensors[:own], layers, options)
-        groups, scalings = self.grouped(layers), self.grouped(_SCALING_NAMES)
-        linears = (self.own.linears or _Linears).of_groups(stages, groups, scalings)
-        if needs is None:
-            return self.forward(tensors[:own], linears, options)
+            return self.checked_forward(stages, tensors[:own], layers, options)
+        stages.gradient_dtype = torch.float32 if options.casts else None
+        linears = self.linears(stages, self.grouped(layers))
         kept, layer_needs = tensors[self.count :], self.layer_needs(needs)
         return self.backward(
             grads, tensors[:own], kept, linears, options, needs[:own], layer_needs
         )
+
+    def linears(self, stages: _Stages, groups: Sequence) -> list:
+        scalings = self.grouped(_SCALING_NAMES)
+        return (self.own.linears or _Linears).of_groups(stages, groups, scalings)
+
+    def checked_forward(
+        self, stages: _Stages, tensors: Sequence, layers: list, options: _BlockOptions
+    ) -> tuple:
+        """If it casts the weights, each group's matrix follows the results."""
+        groups: Sequence = self.grouped(layers)
+        casts: Sequence[Tensor] = ()
+        if options.casts:
+            layers = [_as_if_cast(layer, options.dtype) for layer in layers]
+        self.check(tensors, layers, options)
+        if options.casts:
+            made = [_cast_layers(stages, group, options.dtype) for group in groups]
+            casts, groups = zip(*made, strict=True)
+        return *self.forward(tensors, self.linears(stages, groups), options), *casts
 
     def fake(self, *arguments: Any) -> tuple:
         tensors, settings = arguments[: self.count], _settings(arguments[self.count :])
@@ -291,6 +301,16 @@ class _BlockOp:
     def run_backward(self, *arguments: Any) -> tuple:
         tensors, (*options, needs) = arguments[: self.saved], arguments[self.saved :]
         return self.planned(tensors, options, tuple(needs))
+
+    def train(self, ctx: Any, *arguments: Any) -> tuple:
+        """As under autocast, backward gets the casts in place of the weights."""
+        output, count = self.run(*arguments), self.results + self.kept
+        if casts := output[count:]:
+            groups = self.grouped(arguments[self.weight_places])
+            parts = itertools.chain(*map(_parts_of_cast, casts, groups))
+            arguments, output = self.with_weights(arguments, [*parts]), output[:count]
+        self.save(ctx, arguments, output)
+        return output
 
     def save(self, ctx: Any, inputs: tuple, output: tuple) -> None:
         tensors = list(inputs[: self.count])

@@ -242,11 +242,16 @@ class _LinearGradients:
     def of_parameters(self, x: Any, low: Any, needs: Sequence[_Linear]) -> list[Any]:
         """Four tensors for all layers, which _each_layers_gradients cuts up."""
         wanted, grad = _Linear(*map(any, zip(*needs, strict=True))), self.grad
-        d_weights = self.stages.matmul(grad.T, x) if wanted.weight else None
+        d_weights = self.of_weights(x) if wanted.weight else None
         d_biases = self.stages.column_sums(grad) if wanted.bias else None
         d_downs = self.of_downs(x) if wanted.lora_a else None
         d_ups = self.in_float32(grad.T, low) if wanted.lora_b else None
         return [d_weights, d_biases, d_downs, d_ups]
+
+    def of_weights(self, x: Tensor) -> Tensor:
+        stages, grad = self.stages, self.grad
+        out = stages.empty(grad, grad.shape[1], x.shape[1], dtype=stages.gradient_dtype)
+        return stages.matmul(grad.T, x, out)
 
     def in_float32(self, a: Tensor, b: Tensor) -> Tensor:
         out = self.stages.empty(a, a.shape[0], b.shape[1], dtype=torch.float32)
@@ -265,6 +270,11 @@ class _LinearGradients:
 
 def _reads_input(needs: Sequence[_Linear]) -> bool:
     return any(layer.weight or layer.lora_a for layer in needs)
+
+
+def _rows_of(x: Tensor, rows: slice) -> Tensor:
+    """A lone layer has them all, and a view would only take the host's time."""
+    return x if rows.start == 0 and rows.stop == x.shape[0] else x[rows]
 
 
 def _each_layers_gradients(
@@ -288,9 +298,9 @@ def _each_layers_gradients(
         rows = slice(start, start + weight.shape[0])
         start += _padded(weight.shape[0])
         if needs[i]:
-            found[i] = d_weights[rows]
+            found[i] = _rows_of(d_weights, rows)
         if needs[i + 1]:
-            found[i + 1] = d_biases[rows]
+            found[i + 1] = _rows_of(d_biases, rows)
         if lora_a is not None:
             ranks = slice(first_rank, first_rank + lora_a.shape[0])
             first_rank = ranks.stop

@@ -16,7 +16,7 @@ from kgen.runtime.drivers.block_op import (
     _NormOptions,
 )
 from kgen.runtime.drivers.gates import _activated, _pair_in_memory, _through_the_gate
-from kgen.runtime.drivers.linears import _LinearGradients, _reads_input
+from kgen.runtime.drivers.linears import _IN_ORDER, _LinearGradients, _reads_input
 from kgen.runtime.torch_ops.recomputing import _ends_a_second_run
 
 
@@ -62,7 +62,7 @@ class _MlpOp(_BlockOp):
         checks.norm("post_norm", tensors[3], tensors[4], outputs)
 
     def run(self, *arguments: Any) -> tuple:
-        gate, up, _ = arguments[self.own_tensors : self.count : self.layer_size]
+        gate, up, _ = arguments[self.weight_places]
         return super().run(*arguments, _pair_in_memory(gate, up))
 
     def count_saved(self, tensors: Sequence) -> int:
@@ -74,7 +74,8 @@ class _MlpOp(_BlockOp):
         return sum(x is not None for x in (*given, *kept))
 
     def activated(self, first: Any, x: Tensor, options: _BlockOptions) -> tuple:
-        return _activated(first, x, options.keep, options.pair)
+        pair = _IN_ORDER if options.casts else options.pair
+        return _activated(first, x, options.keep, pair)
 
     def forward(
         self, tensors: Sequence, linears: list, options: _BlockOptions

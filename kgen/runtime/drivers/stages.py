@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
+from kgen.runtime.kernels.copies import _copy_kernel
 from kgen.runtime.kernels.norms import (
     _column_sums_kernel,
     _norm_gradient_kernel,
@@ -18,7 +19,7 @@ from kgen.runtime.kernels.norms import (
 )
 from kgen.runtime.launch.arguments import _Argument
 from kgen.runtime.launch.ending import _Ending
-from kgen.runtime.launch.plan import _Module, _Plan
+from kgen.runtime.launch.plan import _launch_over, _Module, _Plan
 from kgen.runtime.launch.product import _choose, _describe, _Product
 from kgen.runtime.launch.stages import _Recipe
 from kgen.runtime.launch.tiling import _Kernels, _launch_product
@@ -85,6 +86,7 @@ class _Stages:
         tokens: int = 0,
     ) -> None:  # fmt: skip
         self.own, self.recipe, self.tf32 = own, recipe, tf32
+        self.gradient_dtype: Any = None  # Of the weights, if it is not their own.
         self.cheapest = _cheapest_usual if _may_keep_changing(tokens) else _cheapest
 
     def empty(
@@ -105,8 +107,14 @@ class _Stages:
     def zeros(self, like: Tensor, *shape: int, dtype: Any = None) -> Tensor:
         return self.in_torch(Tensor.zero_, self.empty(like, *shape, dtype=dtype))
 
-    def copy(self, x: Tensor, dtype: Any = None) -> Tensor:
-        return self.in_torch(Tensor.copy_, self.empty(x, *x.shape, dtype=dtype), x)
+    def copy(self, x: Tensor) -> Tensor:
+        return self.in_torch(Tensor.copy_, self.empty(x, *x.shape), x)
+
+    def fill(self, target: Tensor, source: Tensor) -> Tensor:
+        """Casts a matrix. A replay launches this sooner than torch would."""
+        if plan := self.plan_with(source=source, target=target):
+            _launch_over(plan, _copy_kernel, source.shape, source=source, target=target)
+        return target
 
     def rows(self, x: Any) -> Any:
         """x as a matrix, which may take a copy."""

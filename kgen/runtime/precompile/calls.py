@@ -20,6 +20,7 @@ class _SampleCall:
     trainable: dict[str, torch.Tensor]  # Each gets a gradient, unless it is --frozen.
     others: dict[str, Any]
     function: str | None = None  # In a module with several.
+    autocast: torch.dtype | None = None  # If the call is made under it.
 
 
 def _plain_call(facts: _ModuleFacts, sample: _Sample) -> _SampleCall:
@@ -74,6 +75,8 @@ def _meta_tensor(
 
 def _make_call(function: Callable, call: _SampleCall, flags: _FlagValues) -> None:
     """Calls the function as your program will: for inference, and then to train."""
+    torch.set_autocast_enabled("cuda", call.autocast is not None)  # For this thread.
+    torch.set_autocast_dtype("cuda", call.autocast or torch.float16)
     function(**call.trainable, **call.others)
 
     trained = [x for name, x in call.trainable.items() if name not in flags.frozen]

@@ -19,12 +19,6 @@ def _cast_as_autocast(x: Tensor) -> Tensor:
     return x.to(dtype)
 
 
-def _cast_afresh(x: Tensor) -> Tensor:
-    """As autocast does, but not through its cache."""
-    dtype = torch.get_autocast_dtype("cpu" if x.is_cpu else "cuda")
-    return x if x.dtype == dtype or x.dtype not in _FLOATS else x.to(dtype)
-
-
 def _is_autocast_on(x: Tensor) -> bool:
     return torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
 

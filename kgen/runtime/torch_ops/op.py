@@ -36,7 +36,7 @@ class _Op:
     save        Keeps tensors, and other facts in ctx.facts, for backward.
     derivative  Takes the first result's gradient, which tensors need one, and all that
                 was saved. Without it, a gradient through the op is an error.
-    prepare     Changes the arguments of a direct call that trains, unseen by autograd.
+    train       Takes ctx and the arguments, in place of run and save in a direct call.
     results     How many results have a gradient. Several of those come as a tuple.
     """
 
@@ -44,14 +44,13 @@ class _Op:
         self, module: _Module, name: str, schema: str, *, run: Callable, fake: Callable,
         axes: str = "", save: Callable | None = None,
         derivative: Callable | None = None, flops: Callable | None = None,
-        prepare: Callable | None = None, results: int = 1,
+        train: Callable | None = None, results: int = 1,
     ) -> None:  # fmt: skip
         self.function, self.run = module.function, run
         inputs, outputs = (side.count("Tensor") for side in schema.split("->"))
         save = save or (lambda ctx, inputs, output: None)
 
         def forward(ctx: Any, *args: Any) -> Any:
-            args = prepare(args) if prepare else args
             output = run(*args)
             save(ctx, args, output)  # A setup_context would triple the host time.
             return output
@@ -78,7 +77,8 @@ class _Op:
         self.op = getattr(torch.ops.kgen, name).default
 
         base: Any = torch.autograd.Function
-        direct: Any = type(label, (base,), {"forward": forward, "backward": backward})
+        methods = {"forward": train or forward, "backward": backward}
+        direct: Any = type(label, (base,), methods)
         without_functorch: Any = super(base, direct)
         self.apply = without_functorch.apply
         methods = {"forward": lambda *args: op(*args), "backward": backward}

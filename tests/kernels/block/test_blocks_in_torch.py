@@ -121,8 +121,37 @@ def test_a_tall_call_under_autocast_is_as_with_weights_that_were_cast(name):
         return results
 
     with torch.autocast(DEVICE, BF16):
-        assert_same_step(with_casts, function, given)
-        assert_same_step(with_casts, then_changed, given)
+        wanted, upstream = step(with_casts, given)
+        found, _ = step(function, given, upstream)
+        assert_same_step(function, then_changed, given)
+    for key in weights:  # Only their gradients are not rounded.
+        assert not torch.equal(found[key], wanted[key])
+        torch.testing.assert_close(found.pop(key).to(BF16), wanted.pop(key).to(BF16))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("command", ["mlp --lora", "mlp --lora --math int8"])
+@pytest.mark.parametrize("hidden, up", [(48, True), (13, True), (48, False)])
+def test_a_call_casts_weights_of_any_layout_also_in_a_checkpoint(command, hidden, up):
+    given = mlp_arguments((50,), hidden, 21, torch.float32, ranks=(4, 0, 8))
+    given["gate_weight"] = given["gate_weight"].T.contiguous().T
+    given |= {} if up else {"up_weight": None}
+
+    def again(input, **others):
+        return checkpoint(load_function(command), input, use_reentrant=False, **others)
+
+    with torch.autocast(DEVICE, BF16):
+        wanted, upstream = step(mlp_by_torch, given)
+        found, _ = step(again, given, upstream)
+    for name, x in wanted.items():
+        assert (found[name] - x).float().norm() < x.float().norm() / 20, name
+
+
+def test_a_call_that_would_cast_its_weights_names_a_wrong_one():
+    given = mlp_arguments((50,), dtype=torch.float32)
+    given["up_weight"] = given["up_weight"][:, :40]
+    with torch.autocast(DEVICE, BF16), pytest.raises(RuntimeError, match="up_weight must be"):
+        step(load_function("mlp"), given)
 
 
 @pytest.mark.parametrize("rows, shared", [(47, 3), (48, 0)])

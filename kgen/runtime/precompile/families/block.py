@@ -10,7 +10,14 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kgen.runtime.precompile.calls import _argument_dtype, _meta_tensor, _SampleCall
+import torch
+
+from kgen.runtime.precompile.calls import (
+    _TORCH_DTYPES,
+    _argument_dtype,
+    _meta_tensor,
+    _SampleCall,
+)
 from kgen.runtime.precompile.families.plain import _PlainFamily
 from kgen.runtime.precompile.flags import _chosen_values, _does_not_apply
 from kgen.runtime.precompile.requests import _Request, _Sample
@@ -43,7 +50,7 @@ class _BlockFamily(_PlainFamily):
         required = {name for names, _ in self.functions.values() for name in names}
         optional = [name for name in self.facts.inputs if name not in required]
         forms = ["packed", "rope"] if self.rope else ["ungated"]
-        return [*optional, *self.switches, *forms, "nothing"]
+        return [*optional, *self.switches, *forms, "autocast", "nothing"]
 
     @property
     def own_flags(self) -> list[str]:
@@ -142,14 +149,16 @@ class _BlockFamily(_PlainFamily):
         if "packed" in self.given and function != self.packed:
             sizes["N"] = sizes["K"]
         axes = self.facts.operands | self.facts.inputs
-        call = _SampleCall({}, {}, function)
+        autocast = _TORCH_DTYPES[sample.dtype] if "autocast" in self.given else None
+        call = _SampleCall({}, {}, function, autocast)
         for name in names:
             if name in self.switches:
                 call.others[name] = True
                 continue
             shape, dtype = [sizes[x] for x in axes[name]], _argument_dtype(name, sample)
+            dtype = torch.float32 if autocast else dtype
             if name == "input" and "weight" in names:  # It is an attention's result.
-                shape[-1], dtype = sizes["N"], _argument_dtype("weight", sample)
+                shape[-1], dtype = sizes["N"], _TORCH_DTYPES[sample.dtype]
             arguments = call.others if name in ("cos", "sin") else call.trainable
             arguments[name] = _meta_tensor(shape, dtype)
         return call

@@ -11,7 +11,7 @@ from kgen.runtime.swap.blocks.gathering import _layer_flaw
 from kgen.runtime.swap.calls import _FEW_ROWS, _has_few_rows, _obstacle
 from kgen.runtime.swap.edits.functions import _probe_activation, _probed
 from kgen.runtime.swap.edits.serving import _Serving
-from kgen.runtime.swap.sites.mlp import _rows_for_an_mlp
+from kgen.runtime.swap.sites.mlp import _rows_for_one_activation
 from kgen.runtime.swap.tracing import _OTHER_ACTIVATION
 
 _OTHER_PRODUCT = "its product is no plain layer with a bias for each column"
@@ -56,7 +56,7 @@ def _run_activated(
         reason = _OTHER_PRODUCT
     else:
         x = operands[0]
-        limit = serving.limit(_rows_for_an_mlp(kind, max(x.shape[-1], 1)))
+        limit = serving.limit(_rows_for_one_activation(max(x.shape[-1], 1)))
         reason = _FEW_ROWS if _has_few_rows(x, limit) else serving.lacks(kind)
         reason = reason or _obstacle(serving.swap.dtypes, *operands)
     if serving.decide(product, kind, reason) or operands is None:

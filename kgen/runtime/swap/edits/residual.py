@@ -44,7 +44,7 @@ _CASTING_MLPS: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # Their 
 
 def _rows_for_a_half(width: int, is_centered: bool) -> int:
     """With LayerNorm a block is few of torch's ops, which the host runs faster."""
-    return _rows_at(width, 7168) if is_centered else 0
+    return _rows_at(width, 3072) if is_centered else 0
 
 
 def _inside_wrappers(branch: Any) -> Any:

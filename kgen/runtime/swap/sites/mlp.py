@@ -27,10 +27,12 @@ def _looks_like_mlp(module: nn.Module) -> bool:
     return bool(homes & {"activation", "activations"}) or hasattr(module, "gate_proj")
 
 
-def _rows_for_an_mlp(kind: str, width: int, is_one_op: bool = False) -> int:
+def _rows_for_one_activation(width: int) -> int:
     """In place of one op, a kernel saves the GPU little and costs the host most."""
-    if is_one_op:
-        return _rows_at(width, 12288)
+    return _rows_at(width, 18432)
+
+
+def _rows_for_an_mlp(kind: str, width: int) -> int:
     return _rows_at(width, 5120 if kind.startswith("gated") else 3072)
 
 
@@ -72,7 +74,9 @@ class _Mlp(_Site):
 
     def rows_needed(self, module: Any, width: int) -> int:
         fusions = [x for x in self.in_training.steps if isinstance(x, _Fusion)]
-        return _rows_for_an_mlp(self.kind, width, all(x.is_one_op for x in fusions))
+        if all(x.is_one_op for x in fusions):
+            return _rows_for_one_activation(width)
+        return _rows_for_an_mlp(self.kind, width)
 
     def chain(self, module: Any) -> _Chain:
         return self.in_training if module.training else self.in_evaluation

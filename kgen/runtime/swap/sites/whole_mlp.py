@@ -10,7 +10,7 @@ from kgen.runtime.swap.calls import _Swap
 from kgen.runtime.swap.layers import _is_lora, _is_model, _own_forward
 from kgen.runtime.swap.reads import _probing
 from kgen.runtime.swap.sites.mlp import _rows_for_an_mlp
-from kgen.runtime.swap.sites.site import _Site
+from kgen.runtime.swap.sites.site import _rows_at, _Site
 from kgen.runtime.swap.sites.stored import _stored_site
 
 
@@ -44,7 +44,9 @@ class _WholeMlp(_Site):
         if any(_is_lora(x) or _stored_site(x) for x in module.children()):
             return 0
         first = self.layers[0].first
-        return _rows_for_an_mlp(first.kind, width, first.is_one_op)
+        if first.is_one_op:
+            return _rows_at(width, 12288)
+        return _rows_for_an_mlp(first.kind, width)
 
     def obstacle(self, swap: _Swap, module: Any, *inputs: Any) -> str | None:
         call = _gather_mlp(module, self.layers[int(module.training)])
