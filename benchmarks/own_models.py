@@ -37,7 +37,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROGRAMS = Path(__file__).parents[1] / "tests/adopt/programs"
 JOBS = "gpt", "gpt-compile", "llama", "llama-compile", "vit", "bert", "dit"
 # A usual batch, and one that fills an H100. A job that compiles takes the same as the other.
-BATCHES = {"gpt": (12, 32), "llama": (12, 24), "vit": (64, 192), "bert": (32, 64), "dit": (64, 128)}
+BATCHES = {"gpt": (12, 32), "llama": (12, 24), "vit": (64, 192), "bert": (32, 96), "dit": (64, 256)}
 FLOORS = {"gpt": 1.25, "llama": 1.25, "vit": 1.0, "bert": 1.0, "dit": 1.0}
 ROUNDS = 10
 STEPS_THAT_FIT = 3  # In 80 GB at once.

@@ -97,9 +97,10 @@ def packed(module):
 
 def under_autocast(module):
     wide = partial(new, dtype=torch.float32)
-    x, weights = wide(2 * M, K), (wide(N, K), wide(N, K), wide(K, N))
-    call = partial(module.mlp, x, *weights, norm_weight=wide(K), residual=x)
-    infer_and_train(torch.autocast("cpu", torch.bfloat16)(call))
+    weights = wide(N, K), wide(N, K), wide(K, N)
+    for x in wide(2 * M, K), new(2 * M, K):
+        call = partial(module.mlp, x, *weights, norm_weight=wide(K), residual=x)
+        infer_and_train(torch.autocast("cpu", torch.bfloat16)(call))
 
 
 def test_a_row_describes_a_call_that_casts_its_weights(apart, tmp_path):

@@ -32,8 +32,8 @@ def case_of(kind: str, given: Mapping[str, Any]) -> Case | None:
 def _of_a_block(tensors: dict[str, Tensor], given: Mapping[str, Any]) -> Case:
     words = [name for name in optional_tensors(tensors) if name != "input"]
     words += ["centered"] if given.get("centered") else []
-    input = tensors["input"]
-    if input.dtype == torch.float32 and torch.is_autocast_enabled(input.device.type):
+    weight = next(tensors[x] for x in ("q_weight", "qkv_weight", "gate_weight") if x in tensors)
+    if weight.dtype == torch.float32 and torch.is_autocast_enabled(weight.device.type):
         words.append("autocast")
     if "q_weight" in tensors:
         size, (height, width) = given["head_dim"], tensors["q_weight"].shape

@@ -17,8 +17,8 @@ from kgen.runtime.launch.ranges import _StandIn
 
 
 def _may_cast_itself(input: Tensor, weights: Sequence[Any]) -> bool:
-    """Calls share autocast's casts, and these they do not. But with as many rows as
-    columns, a weight's copy is no larger than its layer's result.
+    """Autocast's casts are shared between calls, and these are not. So cast only where
+    a weight's copy is no larger than its layer's result.
     """
     is_tall = input.dim() > 1 and input.numel() >= input.size(-1) ** 2
     return is_tall and all(x is None or x.dtype == torch.float32 for x in weights)

@@ -231,6 +231,19 @@ class Shadowing(Apart):
         return self.out(attend(*heads) + x)
 
 
+class Stopped(Apart):
+    def forward(self, x, factor=1.0):
+        with torch.no_grad():
+            k = self.k(x)
+        return self.out(attend(self.q(x), k, self.v(x)))
+
+
+class Skipping(Apart):
+    def forward(self, x, factor=1.0):
+        v = self.v(x)
+        return self.out(attend(self.q(x), self.k(x) if factor == 0 else v, v))
+
+
 class Keeping(Apart):
     def forward(self, x, factor=1.0):
         self.kept = self.k(x)
@@ -259,6 +272,8 @@ def bare_norm(x):
         (Gated, "out"),
         (Shadowing, "out"),
         (Scaled, "q k v"),
+        (Stopped, "out"),
+        (Skipping, "k out"),
         (Keeping, ""),
     ],
 )
@@ -273,6 +288,24 @@ def test_an_attention_has_those_layers_fused_that_its_source_allows(
     fused.residual(*model)(random(2, 6, WIDTH))
     layers = {name: x for name, x in model[1].named_children() if isinstance(x, nn.Linear)}
     assert {name for name, x in layers.items() if x not in called} == set(bypassed.split())
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scores, self.table = nn.Linear(WIDTH, 4), nn.Parameter(torch.ones(4, WIDTH))
+
+    def forward(self, x):
+        with torch.autocast(DEVICE, enabled=False):
+            shares = self.scores(x).softmax(-1)
+        return shares @ self.table
+
+
+def test_a_branch_may_turn_autocast_off_for_its_first_layer(fused):
+    model, x = shaken(nn.ModuleList([nn.LayerNorm(WIDTH), Router()])), random(2, 6, WIDTH)
+    load_swap(SITES)(model, min_rows=0)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert torch.equal(fused.residual(*model)(x), x + model[1](model[0](x)))
 
 
 class Wrapper(nn.Module):
@@ -375,10 +408,16 @@ def test_a_branch_may_follow_several_norms(fused, branch):
     assert compared(model, compute).fused.total() == 3
 
 
-@pytest.mark.parametrize("branch", [Wrapper, Packed])
+def with_a_way_back():
+    branch = Packed()
+    branch.qkv.owner = [branch]
+    return branch
+
+
+@pytest.mark.parametrize("branch", [Wrapper, Packed, with_a_way_back])
 def test_half_a_block_is_freed_with_its_model(fused, branch):
-    model = shaken(nn.ModuleList([nn.LayerNorm(WIDTH), branch()]))
-    report = compared(model, lambda x, model=model: fused.residual(*model)(x))
+    model = shaken(branch())
+    report = compared(model, fused.residual(fused.rms_norm, model))
     weights = [*map(weakref.ref, model.parameters())]
     del model
     gc.collect()

@@ -62,7 +62,9 @@ class _BlockFamily(_PlainFamily):
 
     def add_flags(self, parser: argparse.ArgumentParser) -> None:
         add = parser.add_argument
-        summary = f"a keyword that the call has; default: {', '.join(self.usual)}"
+        summary = (
+            f"a keyword or form that the call has; default: {', '.join(self.usual)}"
+        )
         add("--given", action="append", choices=self.choices, help=summary)
         if "rank" in self.own_flags:
             add("--rank", type=int, required=True, help="of each adapter")
@@ -107,7 +109,11 @@ class _BlockFamily(_PlainFamily):
         family = self.for_row(sample.row)
         if "rope" in family.given:
             return [family.rope_call(sample)]
-        return family.block_calls(sample)
+        calls = [*family.block_calls(sample)]
+        if "autocast" in family.given:  # Some models keep their residual in float32.
+            flags = dataclasses.replace(sample.flags, fp32=["input", "residual"])
+            calls += family.block_calls(dataclasses.replace(sample, flags=flags))
+        return calls
 
     def rope_call(self, sample: _Sample) -> _SampleCall:
         """Its heads are views of their layers' results, as in transformers."""
@@ -156,7 +162,8 @@ class _BlockFamily(_PlainFamily):
                 call.others[name] = True
                 continue
             shape, dtype = [sizes[x] for x in axes[name]], _argument_dtype(name, sample)
-            dtype = torch.float32 if autocast else dtype
+            if autocast and name not in ("input", "residual"):
+                dtype = torch.float32
             if name == "input" and "weight" in names:  # It is an attention's result.
                 shape[-1], dtype = sizes["N"], _TORCH_DTYPES[sample.dtype]
             arguments = call.others if name in ("cos", "sin") else call.trainable

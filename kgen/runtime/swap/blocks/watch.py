@@ -74,10 +74,12 @@ class _Watch:
 
     @property
     def is_reliable(self) -> bool:
-        """Tensors do not compare as other values do, and a hook may hold the model."""
+        """Tensors do not compare as other values do. A hook may hold the model, and so
+        may a module that is kept in a plain attribute.
+        """
         for each in self.settings:
             values = each.values() if isinstance(each, dict) else each
-            if any(isinstance(x, Tensor) for x in values):
+            if any(isinstance(x, Tensor | nn.Module) for x in values):
                 return False
         return all(map(_is_idle, self.hooks))
 

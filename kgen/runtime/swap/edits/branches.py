@@ -17,6 +17,8 @@ _INNER_SCOPES = (
     ast.Lambda, ast.FunctionDef, ast.ClassDef, ast.GeneratorExp, ast.ListComp,
     ast.SetComp, ast.DictComp,
 )  # fmt: skip
+# In one of these, a layer may be left out, or run with autocast or gradients off.
+_GUARDS = ast.With, ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.Match
 
 
 class _BranchForm(NamedTuple):
@@ -111,11 +113,15 @@ class _BranchSource:
                 return reads if is_plain and isinstance(statement, ast.Assign) else None
         return reads
 
+    def is_guarded(self, node: Any) -> bool:
+        parent = self.parents.get(node)
+        return isinstance(node, _GUARDS) or (bool(parent) and self.is_guarded(parent))
+
     def first_calls(self) -> list[ast.Call]:
         calls = []
         for read in self.reads_of_input() or ():
             parent = self.parents[read]
-            if self.child_called(parent):
+            if self.child_called(parent) and not self.is_guarded(parent):
                 calls.append(parent)
             elif not _reads_only_shape(parent):
                 return []

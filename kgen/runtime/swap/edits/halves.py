@@ -65,7 +65,7 @@ class _InPlaceOf(NamedTuple):
     names: tuple[str, ...]
 
 
-class _RoundAnAttention(NamedTuple):
+class _AttentionCalls(NamedTuple):
     first: _InPlaceOf | None
     last: _InPlaceOf | None
     reason: str | None  # Why there is no last call.
@@ -80,19 +80,19 @@ def _gather_mlp_half(mlp: Any, layers: _MlpLayers, norm: _FirstNorm) -> _Gathere
 
 def _gather_attention_half(
     attention: Any, form: _BranchForm, norm: _FirstNorm, has_dropout: bool
-) -> _RoundAnAttention:
+) -> _AttentionCalls:
     """`has_dropout` says that one comes between the attention and the sum."""
     children = attention._modules
     first = _first_layers({name: children.get(name) for name in form.first}, norm)
     names = [name for name in form.last if not _changes_nothing(children.get(name))]
     if not names or names[0] in form.first:
-        return _RoundAnAttention(first, None, None)
+        return _AttentionCalls(first, None, None)
     layer = children.get(names[0])
     if has_dropout or type(layer) is nn.Dropout:
-        return _RoundAnAttention(first, None, _DROPOUT_LAST)
+        return _AttentionCalls(first, None, _DROPOUT_LAST)
     call = _Gathered("projection")
     call.add_layer(layer, ("",))
-    return _RoundAnAttention(first, _InPlaceOf(call, (names[0],)), None)
+    return _AttentionCalls(first, _InPlaceOf(call, (names[0],)), None)
 
 
 def _first_layers(layers: dict[str, Any], norm: _FirstNorm) -> _InPlaceOf | None:

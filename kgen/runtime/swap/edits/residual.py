@@ -24,12 +24,12 @@ from kgen.runtime.swap.edits.branches import _branch_form, _BranchForm
 from kgen.runtime.swap.edits.casting import _has_casting_layers, _with_plain_layers
 from kgen.runtime.swap.edits.functions import _probe_norm, _probed
 from kgen.runtime.swap.edits.halves import (
+    _AttentionCalls,
     _changes_nothing,
     _FirstNorm,
     _gather_attention_half,
     _gather_mlp_half,
     _InPlaceOf,
-    _RoundAnAttention,
 )
 from kgen.runtime.swap.edits.serving import _Serving
 from kgen.runtime.swap.install import _owner_of
@@ -141,13 +141,14 @@ class _HalfBlock:
         self.has_added = self.after is None
         return call.run(self.swap, self.x, residual=self.x if self.has_added else None)
 
-    def attention_calls(self, form: _BranchForm) -> _RoundAnAttention:
+    def attention_calls(self, form: _BranchForm) -> _AttentionCalls:
         branch, key = self.branch, self.key(self.branch, form)
         if calls := _recall_gathered(self.swap, branch, key):
             return calls
         plain = _with_plain_layers(branch, self.x.dtype)
         calls = _gather_attention_half(plain, form, self.norm, self.after is not None)
-        if plain is branch and not any(x and x.call.reason for x in calls[:2]):
+        has_flaw = any(x and x.call.reason for x in (calls.first, calls.last))
+        if plain is branch and not has_flaw:
             parts = self.parts(map(branch._modules.get, form.first + form.last))
             _keep_gathered(self.swap, branch, key, calls, parts, reads=())
         return calls
