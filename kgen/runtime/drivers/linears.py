@@ -272,7 +272,7 @@ def _reads_input(needs: Sequence[_Linear]) -> bool:
     return any(layer.weight or layer.lora_a for layer in needs)
 
 
-def _rows_of(x: Tensor, rows: slice) -> Tensor:
+def _row_range(x: Tensor, rows: slice) -> Tensor:
     """A lone layer has them all, and a view would only take the host's time."""
     return x if rows.start == 0 and rows.stop == x.shape[0] else x[rows]
 
@@ -298,9 +298,9 @@ def _each_layers_gradients(
         rows = slice(start, start + weight.shape[0])
         start += _padded(weight.shape[0])
         if needs[i]:
-            found[i] = _rows_of(d_weights, rows)
+            found[i] = _row_range(d_weights, rows)
         if needs[i + 1]:
-            found[i + 1] = _rows_of(d_biases, rows)
+            found[i + 1] = _row_range(d_biases, rows)
         if lora_a is not None:
             ranks = slice(first_rank, first_rank + lora_a.shape[0])
             first_rank = ranks.stop

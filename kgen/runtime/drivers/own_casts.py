@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kgen.runtime.drivers.linears import _Linear, _rows_of
+from kgen.runtime.drivers.linears import _Linear, _row_range
 from kgen.runtime.drivers.stages import _Stages
 from kgen.runtime.launch.ranges import _StandIn
 
@@ -37,7 +37,7 @@ def _parts_of_cast(cast: Tensor, weights: Sequence[Any]) -> Iterator[Any]:
     start = 0
     for weight in weights:
         rows = slice(start, start + (0 if weight is None else weight.shape[0]))
-        yield None if weight is None else _rows_of(cast, rows)
+        yield None if weight is None else _row_range(cast, rows)
         start = rows.stop
 
 

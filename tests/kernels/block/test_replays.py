@@ -58,3 +58,27 @@ def test_a_replay_reads_the_new_values_and_numbers(dropout):
         assert len(replays) == 2 and all(any(each.calls.values()) for each in replays)
         weight = weakref.ref(given.pop("down_weight").untyped_storage())
         assert weight() is None
+
+
+@pytest.mark.gpu
+def test_a_replay_casts_the_weights_as_they_are_now():
+    module, given = load("mlp"), mlp_arguments((200,), 128, 256, torch.float32, bias=True)
+    given |= vectors(128, torch.float32, "norm_weight") | {"residual": given["input"]}
+    upstream = [torch.ones_like(given["input"])]
+
+    @torch.autocast("cuda", BF16)
+    def results():
+        return {name: x.cpu() for name, x in step(module.mlp, given, upstream)[0].items()}
+
+    with tools._planning_afresh(module):
+        for _ in range(5):
+            given["up_weight"].normal_()
+            found = results()
+            with (
+                tools._recording(module, lambda *_: None, run=True),
+                tools._planning_afresh(module),
+            ):
+                torch.testing.assert_close(found, results(), rtol=0, atol=0)
+        plans = tools._machine_of(module).plans.values()
+        replays = [plan.replays for plan in plans if getattr(plan, "replays", None)]
+        assert len(replays) == 2 and all(any(each.calls.values()) for each in replays)

@@ -124,7 +124,7 @@ def test_few_rows_go_to_the_models_code_in_silence(model, min_rows, fused):
     assert sum(report.fused.values()) == fused
 
 
-@pytest.mark.parametrize("activation, rows", [("gelu_new", 3072), ("gelu_pytorch_tanh", 12288)])
+@pytest.mark.parametrize("activation, rows", [("gelu_new", 3072), ("gelu_pytorch_tanh", 18432)])
 def test_a_wider_model_or_a_spelled_out_activation_is_fused_from_fewer_rows(activation, rows):
     def limit(width):
         layers = torch.nn.Linear(width, 8, device="meta"), ACT2FN[activation]
