@@ -191,7 +191,7 @@ class _BlockOp:
         norm_options: _NormOptions, keep: bool, *, adds_input: bool = False,
         head_dim: int = 0, interleaved: bool = False, is_read: bool = True,
     ) -> tuple:  # fmt: skip
-        input, is_wide, casts = tensors[0], not self.own.weights, False
+        input, is_wide, casts = tensors[0], self.own.weights is None, False
         if _is_autocast_on(input):
             weights = tensors[self.weight_places]
             casts = is_direct and keep and is_wide and _may_cast_itself(input, weights)
