@@ -1,7 +1,7 @@
 """A block's op that casts its own weights
 
 Under autocast, torch's casts of float32 weights and of their gradients take the host
-a quarter of a call's time. So in training a stage casts them, and backward makes
+longer than a call's launches. So in training a stage casts them, and backward makes
 their gradients in float32. The weights that read one input are cast into one matrix.
 """
 
