@@ -1,8 +1,10 @@
 """A model's sites and their shapes, found by the very code that `swap` will run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch.jit import ScriptModule
 
 from kgen.adopt import blocks
 from kgen.cases.case import NO_BIAS, Case
@@ -38,10 +40,11 @@ class Findings:
         self.shapes.setdefault(kind, []).extend(shapes)
         self.min_rows[kind] = min(min_rows, self.min_rows.get(kind, min_rows))
 
-    def include(self, other: "Findings", prefix: str = "") -> None:
-        """Adds those of another model, whose names get the prefix."""
+    def include(self, other: "Findings", renamed: Mapping[str, str] | None = None) -> None:
+        """Adds those of another model, whose modules may get new names."""
+        renamed = renamed or {}
         for own, theirs in (self.sites, other.sites), (self.skipped, other.skipped):
-            own |= {f"{prefix}.{name}".strip("."): value for name, value in theirs.items()}
+            own |= {renamed.get(name, name): value for name, value in theirs.items()}
         for kind, shapes in other.shapes.items():
             self.add(kind, shapes, other.min_rows[kind])
 
@@ -52,7 +55,8 @@ def find(
     """`swap` will quantise the model to `weights`, or find it `stored` in those formats."""
     findings, width = Findings(), _width(model)
     head = model.get_output_embeddings() if _is_model(model) else None
-    layers = {name: x for name, x in model.named_modules() if _is_linear(x) and x is not head}
+    in_python = [(name, x) for name, x in model.named_modules() if not isinstance(x, ScriptModule)]
+    layers = {name: x for name, x in in_python if _is_linear(x) and x is not head}
     quantised = _note_quantised(findings, model, weights) if weights else {}
     for format in stored:
         quantised |= _note_stored(findings, layers, format)

@@ -120,7 +120,7 @@ def test_a_script_that_has_its_patch_and_its_line_is_adopted_again(kgen, snapsho
 
 
 WRITES = """
-import logging, os, pathlib, shutil, sqlite3, tempfile, numpy
+import logging, os, pathlib, shutil, sqlite3, tempfile, numpy, safetensors.torch
 logging.basicConfig(filename="log.txt", filemode="w")
 open("log.txt", "a").write("more")
 shutil.rmtree("runs")
@@ -129,6 +129,9 @@ os.makedirs("runs/new")
 torch.save(model.state_dict(), "runs/new/draft.pt")
 os.replace("runs/new/draft.pt", "best.pt")
 assert torch.load("best.pt").keys() == model.state_dict().keys() and os.listdir("runs") == ["new"]
+assert torch.load("best.pt", mmap=True).keys() == model.state_dict().keys()
+safetensors.torch.save_file({"tokens": tokens}, "new.safetensors")
+assert safetensors.torch.load_file("new.safetensors")["tokens"].equal(tokens)
 numpy.save("tokens", tokens)
 pathlib.Path("tokens.txt").write_text("new")
 os.symlink(os.path.abspath("log.txt"), "latest")
@@ -185,6 +188,10 @@ def test_a_script_that_fails_gets_a_message_and_nothing_is_written(kgen, ending,
             "train.py:11  left to torch: its logits also go to logsumexp. The call to write is",
         ),
         ("F.nll_loss(model(tokens).log_softmax(1), tokens).backward()", "with log_softmax"),
+        (
+            f"model.head = nn.Sequential(nn.TransformerEncoderLayer(16, 2), model.head)\n{STEP}",
+            "left to torch: swap does not fuse torch's own transformer layers",
+        ),
         (f"torch.seed(); model = Model()\n{STEP}", "No step was checked, since the script's"),
         (f"model = torch.compile(model)\n{STEP}", "uses torch.compile, which was off"),
         (
@@ -195,3 +202,80 @@ def test_a_script_that_fails_gets_a_message_and_nothing_is_written(kgen, ending,
 )
 def test_it_says_what_it_left_and_what_it_checked(kgen, ending, message):
     assert message in adopt(kgen, ending)
+
+
+MLP = "nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))"
+SHARED_BY_TWO = f"""
+trunk, x = {MLP}, torch.randn(8, 16)
+left, right = (nn.Sequential(trunk, nn.Linear(16, 4)) for _ in range(2))
+(left(x) * right(x)).sum().backward()
+"""
+ADDED_AFTER_A_CALL = f"""
+with torch.no_grad():
+    model(tokens)
+model.embed = nn.Sequential(model.embed, {MLP})
+{STEP}
+"""
+ADDED_IN_A_CALL = f"""
+model.embed.register_forward_pre_hook(lambda *_: setattr(model, "late", {MLP}))
+{STEP}
+"""
+SCRIPTED = f"model.embed = nn.Sequential(model.embed, torch.jit.script({MLP}))\n{STEP}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "row"),
+    [
+        (SHARED_BY_TWO, r"mlp, gelu +0 +train.py:\d+ +swapped"),
+        (ADDED_AFTER_A_CALL, r"loss +head +train.py:\d+ +needs an edit"),
+        (ADDED_IN_A_CALL, r"loss +head +train.py:\d+ +needs an edit"),
+        (SCRIPTED, r"loss +head +train.py:\d+ +needs an edit"),
+    ],
+    ids=["shared by two", "added after a call", "added in a call", "scripted"],
+)
+def test_a_model_with_an_unusual_module_is_adopted(kgen, ending, row):
+    output = adopt(kgen, ending)
+    assert re.search(row, output) and "the gradients are within" in output
+
+
+WITH_ADAPTERS = f"""
+from peft import LoraConfig, get_peft_model
+model = get_peft_model(model, LoraConfig(target_modules=["head"], init_lora_weights=False))
+{STEP}
+"""
+
+
+@pytest.mark.slow
+def test_adapters_that_a_kernel_takes_are_not_said_to_be_left(kgen):
+    pytest.importorskip("peft")
+    output = adopt(kgen, WITH_ADAPTERS)
+    assert re.search(r"lora .* swapped", output) and "lora_A" not in output
+
+
+@pytest.mark.slow
+def test_a_function_that_a_library_compiles_is_not_put_down_to_the_script(kgen):
+    Path("site-packages").mkdir()
+    Path("site-packages/library.py").write_text("import torch\nf = torch.compile(lambda x: x)")
+    ending = f"import sys\nsys.path.append('site-packages')\nimport library\n{STEP}"
+    assert "torch.compile" not in adopt(kgen, ending)
+
+
+QLORA = """
+import transformers
+sizes = dict(vocab_size=64, hidden_size=64, intermediate_size=64, num_attention_heads=2)
+config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
+transformers.LlamaForCausalLM(config).save_pretrained("wide")
+nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+model = transformers.LlamaForCausalLM.from_pretrained("wide", quantization_config=nf4)
+tokens = tokens[None].to(model.device)
+model(tokens, labels=tokens).loss.backward()
+"""
+
+
+@pytest.mark.slow
+def test_a_quantised_model_is_sent_to_the_command_that_serves_it(kgen):
+    pytest.importorskip("transformers")
+    pytest.importorskip("bitsandbytes")
+    output = adopt(kgen, QLORA)
+    assert "add `--weights nf4`" in output and "gains nothing" not in output

@@ -90,6 +90,14 @@ def test_a_head(before, called, after):
     assert rewritten(before, lambda x: [edits.head(x, 3, called)]) == (after or before)
 
 
+@pytest.mark.parametrize("start", ["", '"""Doc."""\n', "import torch\n"])
+def test_the_import_comes_before_a_decorator_that_goes_in_the_same_place(start):
+    function = "def apply_rope(x):\n    return x\n"
+    source = Source(Path("model.py"), (start + function).encode())
+    patched = source.with_edits(edits.rotations(source, EVERY_LINE), ["import fused"])
+    assert patched.decode().endswith(f"import fused\n@fused.rope\n{function}")
+
+
 @pytest.mark.parametrize("name", ["model.py", "my model.py"])
 @pytest.mark.parametrize(
     "text",

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from kgen.adopt import sites
 from kgen.adopt.script.records import Failure, Job, Observation, Place, Product
 from kgen.adopt.script.watching import Watcher, frames, is_in_backward, module_of, users_file
-from kgen.runtime.swap.layers import _is_lora, _own_forward
+from kgen.runtime.swap.layers import _is_lora, _is_model, _own_forward
 from kgen.runtime.swap.reads import _op_name
 from kgen.spec.flags import DTYPE_ALIASES
 from kgen.spec.variant import DTYPES
@@ -39,6 +39,16 @@ def place_of(definition: Any) -> Place:
     except (OSError, TypeError):  # It was made by exec.
         file, line = "unknown", 0
     return Place(Path(file).resolve(), line)
+
+
+def place_of_forward(module: nn.Module) -> Place:
+    if isinstance(module, torch.jit.ScriptModule):  # Its class has no forward to read.
+        return place_of(type(module))
+    return place_of(inspect.unwrap(_own_forward(module)))
+
+
+def is_quantised(model: nn.Module) -> bool:
+    return any(getattr(x, "quantization_method", None) for x in model.modules() if _is_model(x))
 
 
 class Seen:
@@ -140,13 +150,17 @@ class Observer(Watcher):
         for model in self.models:
             has_adapters = any(map(_is_lora, model.modules()))
             found = sites.find(model, dtype, None, has_adapters)
-            findings.include(found, prefix=self.names[id(model)])
+            self.name_new_parts(model)
+            # A module that two models share keeps the name that the first gave it.
+            modules = model.named_modules(remove_duplicate=False)
+            renamed = {name: self.names[id(x)] for name, x in modules}
+            findings.include(found, renamed)
             for name in *found.sites, *found.skipped:
-                module = model.get_submodule(name)
-                places[self.names[id(module)]] = place_of(inspect.unwrap(_own_forward(module)))
+                places[renamed[name]] = place_of_forward(model.get_submodule(name))
         products = [*seen.products.values()]
         facts = products, seen.lines, dtype, findings, places
-        return Observation(self.step, models, *facts, self.was_compiled, self.has_autocast)
+        modes = self.was_compiled, self.has_autocast, any(map(is_quantised, self.models))
+        return Observation(self.step, models, *facts, *modes)
 
     def described(self, model: nn.Module) -> tuple[str, Place, str]:
         dtypes = dict.fromkeys(dtype_name(x.dtype) for x in model.parameters())

@@ -27,6 +27,8 @@ NATIVE_WRITERS = (
     ("sqlite3", "connect", 0, "database"),
     ("safetensors.torch", "save_file", 1, "filename"),
 )
+# These may read in C, and must find what was written.
+NATIVE_READERS = ("torch", "load", 0, "f"), ("safetensors", "safe_open", 0, "filename")
 # Python's audit events that change a file, and how many of their arguments are paths.
 CHANGES = {"os.mkdir": 1, "os.remove": 1, "os.rmdir": 1, "os.truncate": 1, "os.rename": 2}
 
@@ -105,9 +107,11 @@ class Overlay:
         _redirect(shutil, "rmtree", remove)
         self.install_openers()
         sys.addaudithook(self.refuse_the_rest)
-        for module, name, place, keyword in NATIVE_WRITERS:
-            if importlib.util.find_spec(module.partition(".")[0]):
-                _redirect_one(importlib.import_module(module), name, place, keyword, self.to_fill)
+        # The readers come first, since safetensors.torch keeps the safe_open that it imports.
+        for functions, way in (NATIVE_READERS, read), (NATIVE_WRITERS, self.to_fill):
+            for module, name, place, keyword in functions:
+                if importlib.util.find_spec(module.partition(".")[0]):
+                    _redirect_one(importlib.import_module(module), name, place, keyword, way)
 
     def install_openers(self) -> None:
         open_file, open_number = io.open, os.open

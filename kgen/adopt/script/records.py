@@ -75,9 +75,10 @@ class Observation:
     lines: set[Place]  # Of the user's, under which an op ran.
     dtype: str
     findings: "Findings"
-    places: dict[str, Place]  # Of each site's forward.
+    places: dict[str, Place]  # Of the forward of each site, and of each module that is skipped.
     was_compiled: bool
     has_autocast: bool
+    is_quantised: bool  # By transformers.
 
 
 @dataclass

@@ -93,7 +93,8 @@ class Source:
     def with_edits(self, edits: Iterable[Edit], import_lines: Sequence[str]) -> bytes:
         changes = [change for edit in edits for change in edit.changes]
         if changes and not self.imported:
-            changes.append(self._import(import_lines, min(changes).start))
+            # First, so that it stays above a decorator that goes in the same place.
+            changes.insert(0, self._import(import_lines, min(changes).start))
         data = self.data
         for start, end, text in sorted(changes, key=lambda x: x[:2])[::-1]:
             data = data[:start] + text.encode() + data[end:]

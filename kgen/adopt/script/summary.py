@@ -14,6 +14,7 @@ from kgen.runtime.swap.report import _grouped, _outside_blocks
 KINDS = {"capped_loss": "loss, with a cap", "scaled_loss": "loss, with a scale"}
 FROM_THE_TABLE = "mlp_", "gated_", "linear_", "experts_"
 LOSS_CALL = "linear_cross_entropy(x, weight, target)"
+TORCHS_TRANSFORMER = "torch/nn/modules/transformer.py"
 ON_THE_CPU = (
     "That ran on the CPU, with torch in place of each kernel. It checked the edits and the sites, "
     "but no kernel and no speed. On a GPU, this command checks the kernels too."
@@ -26,6 +27,10 @@ FEW_ROWS = (
 COMPILED = (
     "The script uses torch.compile, which was off in both runs. Compiled code leaves the patch's "
     "calls to the compiler, so time the script both with it and without."
+)
+QUANTISED = (
+    "This model is quantised, and --script serves only wide weights. Run `kgen adopt` on its name "
+    "or its folder, and add `--weights nf4` if bitsandbytes quantises it as it loads."
 )
 
 
@@ -55,8 +60,11 @@ def table(lesson: Lesson, patch: Path) -> Iterator[str]:
 
 def verdict(lesson: Lesson) -> Iterator[str]:
     seen = lesson.seen
+    if seen.is_quantised:
+        yield QUANTISED
     if not any(x.fused for x in (lesson.of_swap, *lesson.of_edits.values())):
-        yield "Nothing was fused, so this model gains nothing from swap."
+        if not seen.is_quantised:
+            yield "Nothing was fused, so this model gains nothing from swap."
         return
     yield from lesson.check.lines
     yield ON_A_GPU if seen.step.device == "cuda" else ON_THE_CPU
@@ -164,6 +172,8 @@ def _reason(lesson: Lesson, product: Product, edits: dict[Edit, Outcome]) -> str
         return f"kgen has no op for {product.op}"
     if product.weight is None:
         return "neither of its matrices is a parameter"
+    if any(lesson.seen.places[name].file.match(TORCHS_TRANSFORMER) for name in owners):
+        return "swap does not fuse torch's own transformer layers"
     if reason := reasons.get("activated") or of_owner or reasons.get("residual"):
         return reason
     if product.next_op in ACTIVATIONS:

@@ -48,7 +48,8 @@ class Kernels(Mapping):
     def call(self, kind: str, *args: Any, **kwargs: Any) -> Any:
         kernel = self.trier.kernel(kind)
         given = inspect.signature(kernel).bind(*args, **kwargs).arguments
-        weights = [x for name, x in given.items() if "weight" in name and isinstance(x, Tensor)]
+        tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
+        weights = [x for name, x in tensors.items() if "weight" in name or "lora" in name]
         self.outcome.weights.update(filter(None, map(self.trier.parameter_of, weights)))
         self.outcome.cases.append((site_of(kind), case_of(kind, given)))
         return kernel(*args, **kwargs)

@@ -73,7 +73,7 @@ class Watcher:
         self.finish: Callable[[object], None] = lambda result: None
 
     def meet(self, model: nn.Module) -> None:
-        """Comes before a model's first call."""
+        """Comes before a model's first call, and again once it has gained modules."""
 
     def result(self) -> object:
         raise NotImplementedError
@@ -105,10 +105,13 @@ class Watcher:
                 self.end_of_step(_tensors(tensors)[0])
 
         @functools.wraps(compile)
-        def uncompiled(*args: Any, **kwargs: Any) -> Any:
-            self.was_compiled = True
+        def uncompiled(model: Any = None, **kwargs: Any) -> Any:
+            # Some libraries compile a few functions of their own as they are imported.
+            is_module = isinstance(getattr(model, "__self__", model), nn.Module)
+            is_users_call = users_file(sys._getframe(1).f_code.co_filename) is not None
+            self.was_compiled |= is_module or is_users_call
             torch.compiler.set_stance("force_eager")
-            return compile(*args, **kwargs)
+            return compile(model, **kwargs)
 
         nn.Module._call_impl = watched_call  # type: ignore[method-assign, assignment]
         torch.autograd.backward, torch.compile = watched_backward, uncompiled
@@ -127,6 +130,8 @@ class Watcher:
         self.has_trained |= self.calls.trains
         if id(model) not in self.names:
             self.add(model)
+        elif self.name_new_parts(model):
+            self.meet(model)
         if is_first:
             self.note_start(parameters, (args, kwargs))
         result = call(module, *args, **kwargs)
@@ -140,9 +145,16 @@ class Watcher:
         """A later model's names start with its class's, to tell them from the first one's."""
         prefix = f"{type(model).__name__}{len(self.models) + 1}" if self.models else ""
         self.models.append(model)
+        self.names[id(model)] = prefix
+        self.name_new_parts(model)
+        self.meet(model)
+
+    def name_new_parts(self, model: nn.Module) -> bool:
+        """Whether it had any. A script may add modules to a model that it has called."""
+        prefix, count = self.names[id(model)], len(self.names)
         for name, each in *model.named_modules(prefix=prefix), *model.named_parameters(prefix):
             self.names.setdefault(id(each), name)
-        self.meet(model)
+        return len(self.names) > count
 
     def parameter_of(self, x: Any) -> str | None:
         """The name of the parameter that this is, or is a view or a cast of."""
